@@ -1,0 +1,154 @@
+//! Examples held in memory, split and cut into batches.
+
+use std::collections::HashSet;
+use std::iter::FusedIterator;
+use std::ops::Range;
+
+use poptorch_tensor::{Tensor, TensorError};
+
+use crate::DataError;
+use crate::shuffle::{Purpose, permutation};
+
+/// Named tensors whose first axes count the same examples, or rows. There is always at least one row.
+///
+/// Clones share the tensors' storage.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dataset {
+    tensors: Vec<(String, Tensor)>,
+    rows: usize,
+}
+
+/// The order in which [`Dataset::batches`] visits the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    /// As they are stored.
+    Sequential,
+    /// Shuffled, in the same way on every machine.
+    Shuffled {
+        /// The run's seed.
+        seed: u64,
+        /// Each epoch has an order of its own, which does not depend on the epochs before it.
+        epoch: u64,
+    },
+}
+
+impl Dataset {
+    /// Gathers tensors that have distinct names and agree on their first axis.
+    pub fn new(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Result<Self, DataError> {
+        let tensors: Vec<(String, Tensor)> = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
+        let (first, tensor) = tensors.first().ok_or(DataError::NoData)?;
+        let rows = rows_of(first, tensor)?;
+        let mut names = HashSet::new();
+        for (name, tensor) in &tensors {
+            if !names.insert(name) {
+                return Err(DataError::DuplicateName { name: name.clone() });
+            }
+            let other_rows = rows_of(name, tensor)?;
+            if other_rows != rows {
+                let (first, other) = (first.clone(), name.clone());
+                return Err(DataError::RowCounts { first, first_rows: rows, other, other_rows });
+            }
+        }
+        if tensors.iter().all(|(_, tensor)| tensor.bytes().is_empty()) {
+            return Err(DataError::NoData);
+        }
+        Ok(Self { tensors, rows })
+    }
+
+    /// The number of examples.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The tensor called `name`.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.iter().find_map(|(known, tensor)| (known == name).then_some(tensor))
+    }
+
+    /// The names and tensors, in the order they were given.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> + Clone {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Holds back a random `fraction` of the rows, rounded to the nearest row, and returns `(kept, held back)`.
+    ///
+    /// Rows stay in their order within each part. It is an error if either part would be empty.
+    pub fn split(&self, fraction: f64, seed: u64) -> Result<(Self, Self), DataError> {
+        if !(fraction > 0.0 && fraction < 1.0) {
+            return Err(DataError::Fraction { fraction });
+        }
+        let count = (fraction * self.rows as f64).round() as usize;
+        if count == 0 || count >= self.rows {
+            return Err(DataError::EmptySplit { fraction, rows: self.rows });
+        }
+        let mut order = permutation(self.rows, Purpose::Split, seed, 0);
+        let (held_back, kept) = order.split_at_mut(count);
+        held_back.sort_unstable();
+        kept.sort_unstable();
+        Ok((self.select(kept)?, self.select(held_back)?))
+    }
+
+    /// One pass over every row, `batch_size` at a time. The last batch has whatever rows are left.
+    pub fn batches(&self, batch_size: usize, order: Order) -> Result<Batches<'_>, DataError> {
+        if batch_size == 0 {
+            return Err(DataError::ZeroBatchSize);
+        }
+        let rows = match order {
+            Order::Sequential => (0..self.rows).collect(),
+            Order::Shuffled { seed, epoch } => permutation(self.rows, Purpose::Batches, seed, epoch),
+        };
+        Ok(Batches { dataset: self, rows, batch_size, remaining: 0..self.rows.div_ceil(batch_size) })
+    }
+
+    fn select(&self, rows: &[usize]) -> Result<Self, TensorError> {
+        let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), tensor.select_rows(rows)?)));
+        Ok(Self { tensors: tensors.collect::<Result<_, TensorError>>()?, rows: rows.len() })
+    }
+}
+
+impl IntoIterator for Dataset {
+    type Item = (String, Tensor);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.tensors.into_iter()
+    }
+}
+
+fn rows_of(name: &str, tensor: &Tensor) -> Result<usize, DataError> {
+    tensor.shape().first().copied().ok_or_else(|| DataError::NoRowAxis { name: name.into() })
+}
+
+/// The iterator of [`Dataset::batches`]. Batches that are skipped, as when a run resumes, are never copied.
+///
+/// # Panics
+/// If there is no memory left for a batch.
+#[derive(Clone, Debug)]
+pub struct Batches<'a> {
+    dataset: &'a Dataset,
+    rows: Vec<usize>,
+    batch_size: usize,
+    remaining: Range<usize>,
+}
+
+impl Iterator for Batches<'_> {
+    type Item = Dataset;
+
+    fn next(&mut self) -> Option<Dataset> {
+        self.nth(0)
+    }
+
+    fn nth(&mut self, skipped: usize) -> Option<Dataset> {
+        let rows = self.rows.chunks(self.batch_size).nth(self.remaining.nth(skipped)?)?;
+        Some(self.dataset.select(rows).expect("out of memory for a batch"))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.remaining.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Batches<'_> {}
+
+impl FusedIterator for Batches<'_> {}
