@@ -1,0 +1,71 @@
+//! The project's chores, the same on a laptop and in CI. `cargo xtask help` lists them.
+#![forbid(unsafe_code)]
+
+mod architecture;
+mod python;
+mod rust;
+mod step;
+mod venv;
+
+use std::env;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::python::Python;
+use crate::rust::Workspace;
+use crate::step::step;
+
+const USAGE: &str = "\
+Usage: cargo xtask COMMAND
+
+  ci                     Everything: lint, test, lint-python, test-python
+  lint                   rustfmt, clippy, rustdoc and architecture
+  architecture           Check the crates' layers, and where unsafe code is allowed
+  test [ARGS]            cargo test --workspace ARGS
+  lint-python            ruff on all Python, mypy on benchmarks/
+  test-python [ARGS]     Build poptorch and run pytest ARGS (by default, all of tests/python)
+  python SCRIPT [ARGS]   Build poptorch for release and run a script, with its path in POPTORCH_BIN
+  venv                   Make the Python environment and print the path of its interpreter
+
+The Python commands need Python 3.11 or later (python3, or the one named by PYTHON). On first use they install
+tests/python/requirements.txt into the target folder, which takes several gigabytes.";
+
+fn main() -> ExitCode {
+    run(&env::args_os().skip(1).collect::<Vec<_>>()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(args: &[OsString]) -> Result<ExitCode> {
+    let (command, args) = args.split_first().map_or((None, args), |(command, args)| (command.to_str(), args));
+    let workspace = Workspace::find()?;
+    match (command, args) {
+        (Some("ci"), []) => step("all checks", || ci(&workspace))?,
+        (Some("lint"), []) => workspace.lint()?,
+        (Some("architecture"), []) => workspace.check_architecture()?,
+        (Some("test"), _) => workspace.test(args)?,
+        (Some("lint-python"), []) => Python::set_up(&workspace)?.lint()?,
+        (Some("test-python"), _) => Python::set_up(&workspace)?.test(args)?,
+        (Some("python"), [_, ..]) => Python::set_up(&workspace)?.run_script(args)?,
+        (Some("venv"), []) => println!("{}", Python::set_up(&workspace)?.interpreter().display()),
+        (Some("help" | "--help" | "-h"), []) => println!("{USAGE}"),
+        _ => {
+            eprintln!("{USAGE}");
+            return Ok(ExitCode::from(2));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn ci(workspace: &Workspace) -> Result<()> {
+    // A missing Python is better found now than after the Rust checks.
+    venv::SystemPython::find()?;
+    workspace.lint()?;
+    workspace.test(&[])?;
+    let python = Python::set_up(workspace)?;
+    python.lint()?;
+    python.test(&[])
+}

@@ -1,0 +1,79 @@
+//! Checking, testing and building the Rust workspace.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use cargo_metadata::{Message, Metadata, MetadataCommand};
+
+use crate::architecture;
+use crate::step::{probe, run, step};
+
+pub(crate) struct Workspace(Metadata);
+
+impl Workspace {
+    pub(crate) fn find() -> Result<Self> {
+        let mut metadata = MetadataCommand::new().no_deps().exec()?;
+        // pytest refuses a cache path with `..` in it, and a second spelling would remake the Python environment.
+        let target = &mut metadata.target_directory;
+        if target.iter().any(|part| part == "..") {
+            fs::create_dir_all(&target)?;
+            *target = target.canonicalize_utf8()?;
+        }
+        Ok(Self(metadata))
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        self.0.workspace_root.as_std_path()
+    }
+
+    /// Where cargo builds, which follows `CARGO_TARGET_DIR`.
+    pub(crate) fn target(&self) -> &Path {
+        self.0.target_directory.as_std_path()
+    }
+
+    pub(crate) fn lint(&self) -> Result<()> {
+        for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+            let version = probe(self.cargo(subcommand).arg("--version"));
+            ensure!(version.is_some(), "{component} is not installed; run `rustup component add {component}`");
+        }
+        step("rustfmt", || run(self.cargo("fmt").args(["--all", "--check"])))?;
+        step("clippy", || run(self.cargo("clippy").args(["--workspace", "--all-targets", "--", "-D", "warnings"])))?;
+        step("rustdoc", || {
+            run(self.cargo("doc").args(["--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"))
+        })?;
+        self.check_architecture()
+    }
+
+    pub(crate) fn check_architecture(&self) -> Result<()> {
+        step("architecture", || architecture::check(&self.0))
+    }
+
+    pub(crate) fn test(&self, args: &[OsString]) -> Result<()> {
+        step("cargo test", || run(self.cargo("test").arg("--workspace").args(args)))
+    }
+
+    /// Builds the `poptorch` command and returns its path.
+    pub(crate) fn build_command(&self, profile: &str) -> Result<PathBuf> {
+        step(&format!("build poptorch ({profile})"), || {
+            let mut build = self.cargo("build");
+            build.args(["--package", "poptorch-cli", "--bin", "poptorch", "--profile", profile]);
+            let output = build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
+            ensure!(output.status.success(), "building poptorch-cli failed ({})", output.status);
+            let binary = Message::parse_stream(&output.stdout[..]).find_map(|message| match message {
+                Ok(Message::CompilerArtifact(artifact)) => artifact.executable,
+                _ => None,
+            });
+            Ok(binary.context("cargo did not say where it put poptorch")?.into())
+        })
+    }
+
+    fn cargo(&self, subcommand: &str) -> Command {
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        // A relative target folder would otherwise move with the working directory.
+        cargo.arg(subcommand).current_dir(self.root()).env("CARGO_TARGET_DIR", self.target());
+        cargo
+    }
+}
