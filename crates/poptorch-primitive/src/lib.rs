@@ -1,0 +1,49 @@
+//! The primitives that every layer agrees on.
+//!
+//! A [`Primitive`] describes a piece of work. Applied to operand types it becomes a [`Computation`], which knows its
+//! iteration space, the [`Region`] of each operand that a block of that space needs, and its meaning as plain loops.
+//! Those loops fold constants, run what has no tuned kernel, and are the yardstick for what has. This crate knows
+//! nothing of graphs, instruction sets or threads.
+//!
+//! ```
+//! use poptorch_primitive::{Contraction, Expr, Product, Primitive, Term};
+//! use poptorch_tensor::{DType, Tensor};
+//!
+//! let relu = Expr::new(&[DType::F32], &[Term::arg(0).max(0.0)])?;
+//! let matmul = Primitive::Contraction(Contraction::new(Product::Matmul, relu));
+//! let a = Tensor::new([2, 2], &[1.0_f32, 2.0, -3.0, 1.0])?;
+//! let b = Tensor::new([2, 1], &[1.0_f32, 1.0])?;
+//! assert_eq!(matmul.evaluate(&[a, b])?[0].values::<f32>()?, [3.0, 0.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod assemble;
+mod computation;
+mod contraction;
+mod conv;
+mod error;
+mod expr;
+mod gather;
+mod layout;
+mod map;
+mod pool;
+mod region;
+mod softmax;
+mod view;
+mod window;
+
+pub use assemble::Assemble;
+pub use computation::{Axis, AxisKind, Computation, Elements, Primitive};
+pub use contraction::{Contraction, Product};
+pub use conv::Conv;
+pub use error::{Fault, PrimitiveError};
+pub use expr::{BinaryOp, Expr, ExprNode, Term, UnaryOp};
+pub use gather::{Gather, ScatterAdd};
+pub use layout::Layout;
+pub use map::{Map, Reduce, Reduction};
+pub use pool::{Pool, PoolGrad, Pooling};
+pub use region::Region;
+pub use softmax::{CrossEntropy, Scores, Softmax, SoftmaxKind};
+pub use view::{Span, View};
+pub use window::{Rounding, Window};
