@@ -119,6 +119,19 @@ impl Expr {
         self.outputs.iter().map(|&node| terms[node].clone()).collect()
     }
 
+    /// The same function of only the arguments that it reads, and their old numbers.
+    pub fn without_unused_args(mut self) -> (Self, Vec<usize>) {
+        let used: Vec<_> =
+            (0..self.args.len()).filter(|&arg| self.nodes.contains(&(ExprNode::Arg(arg), self.args[arg]))).collect();
+        for (node, _) in &mut self.nodes {
+            if let ExprNode::Arg(arg) = node {
+                *arg = used.partition_point(|earlier| earlier < arg);
+            }
+        }
+        self.args = used.iter().map(|&arg| self.args[arg]).collect();
+        (self, used)
+    }
+
     /// Whether `f32` lanes can hold every value: each is an `f32` or a boolean, or an argument cast straight to `f32`.
     pub fn fits_f32_lanes(&self) -> bool {
         let fits = |node: usize| matches!(self.nodes[node].1, DType::F32 | DType::Bool);

@@ -29,6 +29,14 @@ impl Term {
         Self(Rc::new(Tree::Arg(number)))
     }
 
+    /// The argument's number, if the term is just an argument.
+    pub fn as_arg(&self) -> Option<usize> {
+        match *self.0 {
+            Tree::Arg(number) => Some(number),
+            _ => None,
+        }
+    }
+
     /// A constant of a given type.
     pub fn constant(dtype: DType, value: impl Into<Scalar>) -> Self {
         Self(Rc::new(Tree::Constant(Some(dtype), value.into())))

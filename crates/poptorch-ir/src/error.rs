@@ -1,0 +1,74 @@
+use poptorch_primitive::PrimitiveError;
+use poptorch_tensor::{Shape, TensorError, TensorType};
+
+/// Why a graph could not be built, specialised, read or evaluated.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum GraphError {
+    /// `op` names the op, its layer and its operands.
+    #[error("{op}: {problem}")]
+    Op { op: String, problem: Box<OpError> },
+    #[error("the name `{name}` is used twice; give each input, weight and output a name of its own")]
+    DuplicateName { name: String },
+    #[error("the model has no {what} named `{name}`; it has {known}")]
+    UnknownName { what: &'static str, name: String, known: String },
+    #[error("a tensor from another graph was used; a tensor belongs to the builder that returned it")]
+    ForeignTensor,
+    #[error("input `{name}` was not given; the model needs it as {expected}")]
+    MissingInput { name: String, expected: String },
+    #[error("input `{name}` is {found} but the model takes {expected}; {cure}")]
+    InputMismatch { name: String, expected: String, found: TensorType, cure: &'static str },
+    #[error("`{dimension}` is {} in input `{}` but {} in input `{}`; they must agree", .first.1, .first.0, .second.1, .second.0)]
+    DimensionConflict { dimension: String, first: (String, usize), second: (String, usize) },
+    #[error("the loss {tensor} must be a single float; reduce it with a mean or a sum")]
+    Loss { tensor: String },
+    #[error("{state} cannot be updated with {value}; only a weight or buffer can be, once, by a tensor of its type")]
+    Update { state: String, value: String },
+    #[error("line {line}: {problem}")]
+    Parse { line: usize, problem: String },
+    #[error("the graph is malformed, which is a bug in the code that made it: {problem}\n    {line}")]
+    Malformed { line: String, problem: String },
+    #[error(transparent)]
+    Tensor(#[from] TensorError),
+}
+
+impl GraphError {
+    /// An [`UnknownName`](Self::UnknownName) that lists the first few of the `known` names.
+    pub fn unknown_name<'a>(what: &'static str, name: &str, known: impl Iterator<Item = &'a str>) -> Self {
+        const SHOWN: usize = 12;
+        let mut known: Vec<_> = known.take(SHOWN + 1).map(|name| format!("`{name}`")).collect();
+        if let Some(last) = known.get_mut(SHOWN) {
+            *last = "and more".into();
+        }
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        Self::UnknownName { what, name: name.into(), known }
+    }
+}
+
+/// Why an op does not apply to its operands.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum OpError {
+    #[error("shapes {left} and {right} do not broadcast; counted from the end, sizes must be equal or 1")]
+    Broadcast { left: Shape, right: Shape },
+    #[error("its {what} must be known when the model is compiled; compute it from constants and shapes only")]
+    NotConstant { what: &'static str },
+    #[error("an operand's shape is still open; specialise the graph first")]
+    OpenShape,
+    #[error("it has no gradient; freeze the weights in front of it, or detach its operand")]
+    NoGradient,
+    #[error(transparent)]
+    Primitive(#[from] PrimitiveError),
+}
+
+impl From<TensorError> for OpError {
+    fn from(error: TensorError) -> Self {
+        Self::Primitive(error.into())
+    }
+}
+
+pub(crate) fn invalid(attribute: &'static str, problem: impl Into<String>) -> OpError {
+    PrimitiveError::Attribute { attribute, problem: problem.into() }.into()
+}

@@ -1,0 +1,207 @@
+//! What a graph's nodes are.
+
+use std::fmt;
+use std::sync::Arc;
+
+use poptorch_primitive::Primitive;
+use poptorch_tensor::{DType, Tensor, TensorError, TensorType};
+use smallvec::SmallVec;
+
+use crate::{Op, TensorId};
+
+pub(crate) type Tensors = SmallVec<[TensorId; 4]>;
+
+/// A source of tensors, or a step that makes tensors from others.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub(crate) kind: NodeKind,
+    pub(crate) inputs: Tensors,
+    pub(crate) outputs: Tensors,
+    pub(crate) label: Option<Arc<str>>,
+}
+
+/// What a [`Node`] is.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum NodeKind {
+    /// A tensor that the caller gives at each step.
+    Input(Input),
+    /// A tensor that lasts from step to step.
+    State(State),
+    /// A tensor that is part of the program.
+    Constant(Tensor),
+    /// An op that is yet to be expanded.
+    Op(Op),
+    /// A primitive, ready for lowering.
+    Primitive(Primitive),
+}
+
+impl NodeKind {
+    /// The word for it in messages and in the text form.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::State(state) => state.role.name(),
+            Self::Constant(_) => "constant",
+            Self::Op(op) => op.name(),
+            Self::Primitive(primitive) => primitive.name(),
+        }
+    }
+}
+
+impl Node {
+    /// What the node is.
+    pub fn kind(&self) -> &NodeKind {
+        &self.kind
+    }
+
+    /// The primitive, if the node is one.
+    pub fn primitive(&self) -> Option<&Primitive> {
+        match &self.kind {
+            NodeKind::Primitive(primitive) => Some(primitive),
+            _ => None,
+        }
+    }
+
+    /// The tensors that it reads.
+    pub fn inputs(&self) -> &[TensorId] {
+        &self.inputs
+    }
+
+    /// The tensors that it makes; at least one.
+    pub fn outputs(&self) -> &[TensorId] {
+        &self.outputs
+    }
+
+    /// The layer that it came from, for messages and profiles.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
+    }
+}
+
+/// The size of an input along one axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dim {
+    /// Always this size.
+    Fixed(usize),
+    /// Any size, but the same wherever this name is used.
+    Open(String),
+    /// Any size.
+    Any,
+}
+
+impl Dim {
+    /// An open dimension called `name`.
+    pub fn open(name: impl Into<String>) -> Self {
+        Self::Open(name.into())
+    }
+
+    /// The size, if it is fixed.
+    pub fn size(&self) -> Option<usize> {
+        match self {
+            Self::Fixed(size) => Some(*size),
+            _ => None,
+        }
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(size: usize) -> Self {
+        Self::Fixed(size)
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => write!(f, "{size}"),
+            Self::Open(name) => f.write_str(&crate::text::word(name)),
+            Self::Any => f.write_str("?"),
+        }
+    }
+}
+
+/// An input as declared. It prints as its type, such as `f32[batch,3]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Input {
+    /// The name by which it is given.
+    pub name: String,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its size along each axis.
+    pub dims: Vec<Dim>,
+}
+
+impl Input {
+    /// Its type, if no dimension is open.
+    pub fn fixed_type(&self) -> Option<TensorType> {
+        Some(TensorType::new(self.dtype, self.dims.iter().map(Dim::size).collect::<Option<Vec<_>>>()?))
+    }
+
+    pub(crate) fn of_type(name: &str, ty: &TensorType) -> Self {
+        Self { name: name.into(), dtype: ty.dtype, dims: ty.shape.iter().map(|&size| size.into()).collect() }
+    }
+}
+
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.dtype, self.dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// What a [`State`] tensor is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// The optimizer trains it.
+    Weight,
+    /// Part of the model, but not trained: running statistics and frozen weights.
+    Buffer,
+    /// The optimizer's own: moments, step counts and the learning rate.
+    Optimizer,
+}
+
+impl Role {
+    pub(crate) const ALL: [Self; 3] = [Self::Weight, Self::Buffer, Self::Optimizer];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Weight => "weight",
+            Self::Buffer => "buffer",
+            Self::Optimizer => "optimizer_state",
+        }
+    }
+}
+
+/// A tensor that lasts from step to step.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct State {
+    /// The name by which it is read, written and saved.
+    pub name: String,
+    /// What it is for.
+    pub role: Role,
+    /// Its element type and shape.
+    pub ty: TensorType,
+    /// Its first value; `None` stands for zeros.
+    pub initial: Option<Tensor>,
+}
+
+impl State {
+    /// State that starts as `value`.
+    pub fn new(name: impl Into<String>, role: Role, value: Tensor) -> Self {
+        Self { name: name.into(), role, ty: value.ty().clone(), initial: Some(value) }
+    }
+
+    /// State that starts as zeros, which take no memory until they are needed.
+    pub fn zeros(name: impl Into<String>, role: Role, ty: TensorType) -> Self {
+        Self { name: name.into(), role, ty, initial: None }
+    }
+
+    /// Its first value.
+    pub fn value(&self) -> Result<Tensor, TensorError> {
+        self.initial.clone().map_or_else(|| Tensor::zeros(self.ty.clone()), Ok)
+    }
+}

@@ -1,0 +1,108 @@
+//! Elementwise ops whose operands and results may differ in type.
+
+use poptorch_primitive::Term;
+use poptorch_tensor::DType;
+use serde::{Deserialize, Serialize};
+
+use super::{Backward, Expansion, Gradient, Rules, one};
+use crate::emit::{Emitted, Emitter, exactly};
+use crate::{Builder, GraphError, TensorId};
+
+impl Builder {
+    /// `x` converted to `dtype`, as by [`DType::cast`].
+    pub fn cast(&mut self, x: TensorId, dtype: DType) -> Result<TensorId, GraphError> {
+        self.apply(Cast { to: dtype }, &[x])
+    }
+
+    /// `x` converted to the element type of `like`.
+    pub fn cast_like(&mut self, x: TensorId, like: TensorId) -> Result<TensorId, GraphError> {
+        self.apply(CastLike {}, &[x, like])
+    }
+
+    /// `base` to the power `exponent`, in the type of `base`.
+    pub fn pow(&mut self, base: TensorId, exponent: TensorId) -> Result<TensorId, GraphError> {
+        self.apply(Pow {}, &[base, exponent])
+    }
+}
+
+fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
+    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Cast {
+    to: DType,
+}
+
+impl Rules for Cast {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x] = exactly(inputs)?;
+        one(cast(cx, x, self.to))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        cast(cx, at.dy, cx.dtype(at.x())).map(Some)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct CastLike {}
+
+impl Rules for CastLike {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x, like] = exactly(inputs)?;
+        one(cast(cx, x, cx.dtype(like)))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        (at.input == 0).then(|| cast(cx, at.dy, cx.dtype(at.x()))).transpose()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Pow {}
+
+impl Pow {
+    /// The exponent, if it is a constant 2 or 3, which products give much faster than the general function.
+    fn small_exponent(cx: &Emitter, exponent: TensorId) -> Option<u8> {
+        let value = cx.value(exponent).filter(|value| value.shape().elements() == 1)?.scalars().next()?.to_f64();
+        [2, 3].into_iter().find(|&small| f64::from(small) == value)
+    }
+}
+
+fn repeated(base: &Term, count: u8) -> Term {
+    (1..count).fold(base.clone(), |product, _| product * base)
+}
+
+impl Rules for Pow {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [base, exponent] = exactly(inputs)?;
+        let (dtype, small) = (cx.dtype(base), Self::small_exponent(cx, exponent));
+        let working = if dtype.is_integer() && cx.dtype(exponent).is_float() { DType::F64 } else { dtype };
+        one(cx.map([base, exponent], |[base, exponent]| match small {
+            Some(count) => repeated(&base, count),
+            None => base.cast(working).pow(exponent.cast(working)).cast(dtype),
+        }))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let [base, exponent] = exactly(at.inputs)?;
+        let (working, wanted, small) = (cx.dtype(base), cx.dtype(at.x()), Self::small_exponent(cx, exponent));
+        let wide = cx.map([base, exponent, at.y, at.dy], |[base, exponent, y, dy]| {
+            let exponent = exponent.cast(working);
+            match (at.input, small) {
+                (0, Some(count)) => dy * f64::from(count) * repeated(&base, count - 1),
+                (0, None) => exponent.equal(0.0).select(0.0, dy * &exponent * base.pow(&exponent - 1.0)),
+                _ => base
+                    .equal(0.0)
+                    .and(Term::from(0.0).less_equal(exponent))
+                    .select(0.0, dy * y * base.log())
+                    .cast(wanted),
+            }
+        })?;
+        cx.sum_to(wide, &cx.shape(at.x())).map(Some)
+    }
+}

@@ -1,0 +1,185 @@
+//! Matrix products.
+
+use poptorch_primitive::{Contraction, Expr, PrimitiveError, Product};
+use poptorch_tensor::{DType, Shape};
+use serde::{Deserialize, Serialize};
+
+use super::{Backward, Expansion, Gradient, Rules, one};
+use crate::emit::{Emitted, Emitter, broadcast_shapes, exactly, two_or_three};
+use crate::{Builder, GraphError, OpError, TensorId};
+
+impl Builder {
+    /// The matrix product under NumPy's rules: leading axes broadcast, and a vector is a row or a column.
+    pub fn matmul(&mut self, a: TensorId, b: TensorId) -> Result<TensorId, GraphError> {
+        self.apply(Matmul {}, &[a, b])
+    }
+
+    /// `alpha * a * b + beta * c` for matrices `a` and `b`; `c` is broadcast.
+    pub fn gemm(&mut self, a: TensorId, b: TensorId, c: Option<TensorId>, gemm: Gemm) -> Result<TensorId, GraphError> {
+        self.apply(gemm, &[&[a, b], c.as_slice()].concat())
+    }
+}
+
+/// A product with no epilogue.
+pub(super) fn contract(cx: &mut Emitter, product: Product, a: TensorId, b: TensorId) -> Emitted {
+    cx.single(Contraction::new(product, Expr::identity(cx.dtype(a))), &[a, b])
+}
+
+fn flip(cx: &mut Emitter, matrices: TensorId) -> Emitted {
+    let mut order: Vec<_> = (0..cx.shape(matrices).rank()).collect();
+    let last = order.len() - 1;
+    order.swap(last - 1, last);
+    cx.transpose(matrices, order)
+}
+
+/// The gradient of `operands[input]` in their product.
+fn product_gradient(cx: &mut Emitter, [a, b]: [TensorId; 2], input: usize, dy: TensorId) -> Emitted {
+    let (left, right) = if input == 0 { (dy, flip(cx, b)?) } else { (flip(cx, a)?, dy) };
+    contract(cx, Product::Matmul, left, right)
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Matmul {}
+
+/// A NumPy product, as one of two stacks of matrices.
+struct Stacks {
+    /// Each operand's shape as a stack, before it is broadcast.
+    own: [Shape; 2],
+    batch: Shape,
+    result: Shape,
+}
+
+impl Stacks {
+    fn new(a: &Shape, b: &Shape) -> Result<Self, OpError> {
+        let scalar = |what| PrimitiveError::Rank { what, expected: 1, found: 0 };
+        let (&depth, a_outer) = a.split_last().ok_or(scalar("the left operand"))?;
+        let (right, columns) = match **b {
+            [] => return Err(scalar("the right operand").into()),
+            [rows] => (Shape::from([rows, 1]), None),
+            [.., columns] => (b.clone(), Some(columns)),
+        };
+        if right.rank() == 2 {
+            // One tall product is faster than many short ones, and its gradient needs no sum.
+            let (left, result) = ([a_outer.iter().product(), depth].into(), a_outer.iter().copied().chain(columns));
+            return Ok(Self { own: [left, right], batch: Shape::default(), result: result.collect() });
+        }
+        let left = if a_outer.is_empty() { [1, depth].into() } else { a.clone() };
+        let batch = broadcast_shapes(&left[..left.rank() - 2], &right[..right.rank() - 2])?;
+        let result = batch.iter().chain(a_outer.last()).copied().chain(columns).collect();
+        Ok(Self { own: [left, right], batch, result })
+    }
+
+    fn stack_of(&self, rows: &Shape, columns: &Shape) -> Shape {
+        self.batch.iter().copied().chain([rows[rows.rank() - 2], columns[columns.rank() - 1]]).collect()
+    }
+
+    fn operands(&self, cx: &mut Emitter, inputs: [TensorId; 2]) -> Result<[TensorId; 2], OpError> {
+        let mut stacked = |input: TensorId, own: &Shape| {
+            let matrices = cx.reshape(input, own)?;
+            cx.broadcast(matrices, &self.stack_of(own, own))
+        };
+        Ok([stacked(inputs[0], &self.own[0])?, stacked(inputs[1], &self.own[1])?])
+    }
+}
+
+impl Rules for Matmul {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [a, b] = exactly(inputs)?;
+        let stacks = Stacks::new(&cx.shape(a), &cx.shape(b))?;
+        let [a, b] = stacks.operands(cx, [a, b])?;
+        let product = contract(cx, Product::Matmul, a, b)?;
+        one(cx.reshape(product, &stacks.result))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let [a, b] = exactly(at.inputs)?;
+        let stacks = Stacks::new(&cx.shape(a), &cx.shape(b))?;
+        let operands = stacks.operands(cx, [a, b])?;
+        let dy = cx.reshape(at.dy, &stacks.stack_of(&stacks.own[0], &stacks.own[1]))?;
+        let wide = product_gradient(cx, operands, at.input, dy)?;
+        let own = cx.sum_to(wide, &stacks.own[at.input])?;
+        cx.reshape(own, &cx.shape(at.x())).map(Some)
+    }
+}
+
+/// The settings of [`Builder::gemm`]. By default nothing is transposed and both factors are 1.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gemm {
+    transposed: [bool; 2],
+    alpha: f64,
+    beta: f64,
+}
+
+impl Default for Gemm {
+    fn default() -> Self {
+        Self { transposed: [false; 2], alpha: 1.0, beta: 1.0 }
+    }
+}
+
+impl Gemm {
+    /// Transposes `a` first.
+    pub fn transpose_a(mut self) -> Self {
+        self.transposed[0] = true;
+        self
+    }
+
+    /// Transposes `b` first.
+    pub fn transpose_b(mut self) -> Self {
+        self.transposed[1] = true;
+        self
+    }
+
+    /// Scales the product.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Scales `c`.
+    pub fn beta(self, beta: f64) -> Self {
+        Self { beta, ..self }
+    }
+
+    fn oriented(&self, cx: &mut Emitter, input: usize, matrix: TensorId) -> Emitted {
+        match cx.shape(matrix).rank() {
+            2 if self.transposed[input] => flip(cx, matrix),
+            2 => Ok(matrix),
+            found => Err(PrimitiveError::Rank { what: "each factor", expected: 2, found }.into()),
+        }
+    }
+}
+
+fn scaled(cx: &mut Emitter, x: TensorId, factor: f64) -> Emitted {
+    let dtype = cx.dtype(x);
+    let working = if dtype.is_float() { dtype } else { DType::F64 };
+    if factor == 1.0 { Ok(x) } else { cx.map([x], |[x]| (x.cast(working) * factor).cast(dtype)) }
+}
+
+impl Rules for Gemm {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let (a, b, c) = two_or_three(inputs)?;
+        let (a, b) = (self.oriented(cx, 0, a)?, self.oriented(cx, 1, b)?);
+        let product = contract(cx, Product::Matmul, a, b)?;
+        let product = scaled(cx, product, self.alpha)?;
+        // As in BLAS, a zero `beta` means that `c` is not read, so a NaN in it does not spread.
+        let Some(c) = c.filter(|_| self.beta != 0.0) else { return one(Ok(product)) };
+        let c = scaled(cx, c, self.beta)?;
+        let c = cx.broadcast(c, &cx.shape(product))?;
+        one(cx.map([product, c], |[product, c]| product + c))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        if at.input == 2 {
+            if self.beta == 0.0 {
+                return Ok(None);
+            }
+            let summed = cx.sum_to(at.dy, &cx.shape(at.x()))?;
+            return scaled(cx, summed, self.beta).map(Some);
+        }
+        let operands = [self.oriented(cx, 0, at.inputs[0])?, self.oriented(cx, 1, at.inputs[1])?];
+        let dy = scaled(cx, at.dy, self.alpha)?;
+        let gradient = product_gradient(cx, operands, at.input, dy)?;
+        self.oriented(cx, at.input, gradient).map(Some)
+    }
+}

@@ -1,0 +1,176 @@
+//! The ops. Each file holds its ops' builder methods, expansions and gradients; the table below lists them.
+//!
+//! An op has no separate shape rule: its outputs' types are those of its expansion, so the two cannot disagree.
+
+mod cast;
+mod conv;
+mod elementwise;
+mod index;
+mod loss;
+mod matmul;
+mod norm;
+mod pool;
+mod reduce;
+mod sliding;
+mod softmax;
+mod view;
+
+use poptorch_tensor::TensorType;
+use serde::{Deserialize, Serialize};
+
+pub use conv::Conv;
+pub use matmul::Gemm;
+pub use norm::{BatchNorm, RunningVariance};
+pub use pool::Pool;
+pub use reduce::ReducedAxes;
+pub use sliding::Padding;
+pub use view::ZeroSize;
+
+use crate::emit::Emitter;
+use crate::node::Tensors;
+use crate::{Graph, Input, NodeKind, OpError, TensorId};
+
+macro_rules! ops {
+    ($($name:literal $module:ident::$Op:ident,)*) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub(crate) enum Kind {
+            $(#[serde(rename = $name)] $Op($module::$Op),)*
+            #[serde(untagged)]
+            Elementwise(elementwise::Elementwise),
+        }
+
+        $(impl From<$module::$Op> for Kind {
+            fn from(op: $module::$Op) -> Self {
+                Self::$Op(op)
+            }
+        })*
+
+        impl Op {
+            /// The op's name in messages and in the text form, such as `matmul`.
+            pub fn name(&self) -> &'static str {
+                match &self.0 {
+                    $(Kind::$Op(_) => $name,)*
+                    Kind::Elementwise(op) => op.name(),
+                }
+            }
+
+            /// The name of every op.
+            pub fn names() -> impl Iterator<Item = &'static str> {
+                [$($name),*].into_iter().chain(elementwise::NAMES.iter().copied())
+            }
+
+            pub(crate) fn rules(&self) -> &dyn Rules {
+                match &self.0 {
+                    $(Kind::$Op(op) => op,)*
+                    Kind::Elementwise(op) => op,
+                }
+            }
+        }
+    };
+}
+
+ops! {
+    "batch_norm" norm::BatchNorm,
+    "batch_norm_training" norm::BatchNormTraining,
+    "cast" cast::Cast,
+    "cast_like" cast::CastLike,
+    "class_loss" loss::ClassLoss,
+    "concat" index::Concat,
+    "conv" conv::Conv,
+    "detach" view::Detach,
+    "expand" view::Expand,
+    "flatten" view::Flatten,
+    "gather" index::Gather,
+    "gemm" matmul::Gemm,
+    "global_pool" reduce::GlobalPool,
+    "matmul" matmul::Matmul,
+    "pad" index::Pad,
+    "pool" pool::Pool,
+    "pow" cast::Pow,
+    "reduce" reduce::Reduce,
+    "reshape" view::Reshape,
+    "shape" view::ShapeOf,
+    "slice" index::Slice,
+    "softmax" softmax::Softmax,
+    "squeeze" view::Squeeze,
+    "transpose" view::Transpose,
+    "unsqueeze" view::Unsqueeze,
+    "value_loss" loss::ValueLoss,
+}
+
+/// An op with its attributes. The methods of [`Builder`](crate::Builder) make them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Op(pub(crate) Kind);
+
+/// An op's outputs, from its expansion.
+pub(crate) type Expansion = Result<Tensors, OpError>;
+
+/// The gradient for one input; `None` where it is zero by definition, as for a comparison.
+pub(crate) type Gradient = Result<Option<TensorId>, OpError>;
+
+/// What each op defines.
+pub(crate) trait Rules {
+    fn output_count(&self) -> usize {
+        1
+    }
+
+    /// Checks the operands and computes the outputs by primitives.
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion;
+
+    /// The gradient for one float input. Work that several inputs share is merged later, as a common subexpression.
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient;
+}
+
+/// An op that [`Rules::expand`] has accepted, on the way back.
+pub(crate) struct Backward<'a> {
+    pub(crate) inputs: &'a [TensorId],
+    /// The number of the input whose gradient is asked for.
+    pub(crate) input: usize,
+    /// The first output.
+    pub(crate) y: TensorId,
+    /// Its gradient.
+    pub(crate) dy: TensorId,
+}
+
+impl Backward<'_> {
+    /// The input whose gradient is asked for.
+    pub(crate) fn x(&self) -> TensorId {
+        self.inputs[self.input]
+    }
+}
+
+impl Op {
+    /// The settings, if this is a batch norm that uses its running statistics outside training.
+    pub fn as_batch_norm(&self) -> Option<&BatchNorm> {
+        match &self.0 {
+            Kind::BatchNorm(norm) => Some(norm),
+            _ => None,
+        }
+    }
+
+    /// The outputs' types, each `None` if it has to wait for specialisation.
+    pub(crate) fn infer(&self, graph: &Graph, inputs: &[TensorId]) -> Result<Vec<Option<TensorType>>, OpError> {
+        match self.expand_apart(graph, inputs) {
+            Ok((apart, outputs)) => Ok(outputs.iter().map(|&output| apart.ty(output).cloned()).collect()),
+            Err(OpError::OpenShape | OpError::NotConstant { .. }) => Ok(vec![None; self.rules().output_count()]),
+            Err(problem) => Err(problem),
+        }
+    }
+
+    /// The expansion in a graph of its own, where inputs stand for the operands that are not constants.
+    pub(crate) fn expand_apart(&self, graph: &Graph, inputs: &[TensorId]) -> Result<(Graph, Tensors), OpError> {
+        let (mut apart, mut operands) = (Graph::default(), Tensors::new());
+        for &input in inputs {
+            let ty = graph.ty(input).ok_or(OpError::OpenShape)?;
+            let stand_in = || NodeKind::Input(Input::of_type("", ty));
+            let kind = graph.constant(input).cloned().map_or_else(stand_in, NodeKind::Constant);
+            operands.extend(apart.push(kind, &[], [Some(ty.clone())], None));
+        }
+        let outputs = self.rules().expand(&mut Emitter::new(&mut apart, None), &operands)?;
+        Ok((apart, outputs))
+    }
+}
+
+pub(crate) fn one(output: Result<TensorId, OpError>) -> Expansion {
+    Ok(Tensors::from_slice(&[output?]))
+}

@@ -1,0 +1,206 @@
+//! Batch normalisation.
+
+use poptorch_primitive::Reduction;
+use serde::{Deserialize, Serialize};
+
+use super::{Backward, Expansion, Gradient, Rules, one};
+use crate::emit::{Emitted, Emitter, exactly};
+use crate::{Builder, GraphError, Op, OpError, TensorId};
+
+impl Builder {
+    /// Normalises each channel of `x`, `[batch, channels, …]`, given `[scale, bias, running_mean, running_variance]`.
+    ///
+    /// Inference uses the running statistics. A training step uses the batch's own, and updates the running ones
+    /// where they are buffers.
+    pub fn batch_norm(
+        &mut self,
+        x: TensorId,
+        parameters: [TensorId; 4],
+        norm: BatchNorm,
+    ) -> Result<TensorId, GraphError> {
+        self.apply(norm, &[&[x], &parameters[..]].concat())
+    }
+
+    /// A batch norm that uses the batch's own statistics in every mode. Returns the result, and what the running mean
+    /// and variance become; it updates no state itself.
+    pub fn batch_norm_training(
+        &mut self,
+        x: TensorId,
+        parameters: [TensorId; 4],
+        norm: BatchNorm,
+    ) -> Result<[TensorId; 3], GraphError> {
+        let outputs = self.apply_many(Op(BatchNormTraining(norm).into()), &[&[x], &parameters[..]].concat())?;
+        Ok([outputs[0], outputs[1], outputs[2]])
+    }
+}
+
+/// Which of a batch's variances goes into the running one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunningVariance {
+    /// Divided by one less than the count, as in PyTorch.
+    Unbiased,
+    /// Divided by the count, as in the ONNX specification.
+    Biased,
+}
+
+/// The settings of [`Builder::batch_norm`]. The defaults are PyTorch's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BatchNorm {
+    epsilon: f64,
+    momentum: f64,
+    variance: RunningVariance,
+}
+
+impl Default for BatchNorm {
+    fn default() -> Self {
+        Self { epsilon: 1e-5, momentum: 0.1, variance: RunningVariance::Unbiased }
+    }
+}
+
+impl BatchNorm {
+    /// What is added to the variance before its root is taken.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// The share of the batch's statistics in the new running ones, as in PyTorch. ONNX states one minus this.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Which variance goes into the running one.
+    pub fn running_variance(self, variance: RunningVariance) -> Self {
+        Self { variance, ..self }
+    }
+
+    fn normaliser(
+        &self,
+        cx: &mut Emitter,
+        x: TensorId,
+        mean: TensorId,
+        variance: TensorId,
+    ) -> Result<Normaliser, OpError> {
+        let inverse_deviation = cx.map([variance], |[variance]| 1.0 / (variance + self.epsilon).sqrt())?;
+        Ok(Normaliser { x, mean, inverse_deviation, axes: all_but_channels(cx.shape(x).rank()) })
+    }
+}
+
+pub(super) fn all_but_channels(rank: usize) -> Vec<usize> {
+    (0..rank).filter(|&axis| axis != 1).collect()
+}
+
+/// The input, and the four vectors shaped to broadcast against it.
+fn operands(cx: &mut Emitter, inputs: &[TensorId]) -> Result<[TensorId; 5], OpError> {
+    let mut operands: [TensorId; 5] = exactly(inputs)?;
+    for (at, what) in (1..).zip(["the scale", "the bias", "the running mean", "the running variance"]) {
+        operands[at] = cx.per_channel(what, operands[at], operands[0])?;
+    }
+    Ok(operands)
+}
+
+/// An input with the statistics that normalise it.
+struct Normaliser {
+    x: TensorId,
+    mean: TensorId,
+    inverse_deviation: TensorId,
+    axes: Vec<usize>,
+}
+
+impl Normaliser {
+    fn gain(&self, cx: &mut Emitter, scale: TensorId) -> Emitted {
+        cx.map([scale, self.inverse_deviation], |[scale, inverse]| scale * inverse)
+    }
+
+    fn output(&self, cx: &mut Emitter, scale: TensorId, bias: TensorId) -> Emitted {
+        let gain = self.gain(cx, scale)?;
+        cx.map([self.x, self.mean, gain, bias], |[x, mean, gain, bias]| (x - mean) * gain + bias)
+    }
+
+    fn scale_gradient(&self, cx: &mut Emitter, dy: TensorId) -> Emitted {
+        let sum = cx.reduce(Reduction::Sum, &self.axes, [dy, self.x, self.mean], |[dy, x, mean]| dy * (x - mean))?;
+        cx.map([sum, self.inverse_deviation], |[sum, inverse]| sum * inverse)
+    }
+}
+
+impl Rules for BatchNorm {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x, scale, bias, mean, variance] = operands(cx, inputs)?;
+        one(self.normaliser(cx, x, mean, variance)?.output(cx, scale, bias))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let [x, scale, _, mean, variance] = operands(cx, at.inputs)?;
+        let norm = self.normaliser(cx, x, mean, variance)?;
+        let (gain, of_scale, of_bias) =
+            (norm.gain(cx, scale)?, norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
+        let gradient = match at.input {
+            0 => cx.map([at.dy, gain], |[dy, gain]| dy * gain)?,
+            1 => of_scale,
+            2 => of_bias,
+            3 => cx.map([of_bias, gain], |[of_bias, gain]| of_bias.neg() * gain)?,
+            _ => cx.map([of_scale, gain, norm.inverse_deviation], |[of_scale, gain, inverse]| {
+                of_scale * gain * inverse * -0.5
+            })?,
+        };
+        cx.reshape(gradient, &cx.shape(at.x())).map(Some)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct BatchNormTraining(BatchNorm);
+
+/// The number of values in each channel, their mean, and their biased variance.
+fn batch_statistics(cx: &mut Emitter, x: TensorId) -> Result<(f64, TensorId, TensorId), OpError> {
+    let shape = cx.shape(x);
+    let (axes, count) = (all_but_channels(shape.rank()), shape.with(1, 1).elements() as f64);
+    let sum = cx.sum(x, &axes)?;
+    let mean = cx.map([sum], |[sum]| sum / count)?;
+    // A second pass, because the mean of squares less the squared mean cancels badly.
+    let squares = cx.reduce(Reduction::Sum, &axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?;
+    Ok((count, mean, cx.map([squares], |[squares]| squares / count)?))
+}
+
+impl Rules for BatchNormTraining {
+    fn output_count(&self) -> usize {
+        3
+    }
+
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x, scale, bias, ..] = operands(cx, inputs)?;
+        let (count, mean, variance) = batch_statistics(cx, x)?;
+        let y = self.0.normaliser(cx, x, mean, variance)?.output(cx, scale, bias)?;
+        // One value has no unbiased variance; a short last batch must not turn the running one into NaN.
+        let is_unbiased = self.0.variance == RunningVariance::Unbiased && count > 1.0;
+        let correction = if is_unbiased { count / (count - 1.0) } else { 1.0 };
+        let mut blend = |running: TensorId, batch: TensorId, factor: f64| {
+            let (batch, momentum) = (cx.reshape(batch, &cx.shape(running))?, self.0.momentum);
+            cx.map([running, batch], |[running, batch]| running * (1.0 - momentum) + batch * (momentum * factor))
+        };
+        Ok([y, blend(inputs[3], mean, 1.0)?, blend(inputs[4], variance, correction)?][..].into())
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let [x, scale, ..] = operands(cx, at.inputs)?;
+        let (count, mean, variance) = batch_statistics(cx, x)?;
+        let norm = self.0.normaliser(cx, x, mean, variance)?;
+        let (of_scale, of_bias) = (norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
+        let gradient = match at.input {
+            0 => {
+                let gain = norm.gain(cx, scale)?;
+                let shift = cx.map([of_bias], |[of_bias]| of_bias / count)?;
+                let tilt =
+                    cx.map([of_scale, norm.inverse_deviation], |[of_scale, inverse]| of_scale * inverse / count)?;
+                let operands = [at.dy, x, mean, shift, tilt, gain];
+                cx.map(operands, |[dy, x, mean, shift, tilt, gain]| (dy - shift - (x - mean) * tilt) * gain)?
+            }
+            1 => of_scale,
+            2 => of_bias,
+            _ => return Ok(None),
+        };
+        cx.reshape(gradient, &cx.shape(at.x())).map(Some)
+    }
+}

@@ -1,0 +1,42 @@
+use poptorch_primitive::{self as primitive, Reduction, SoftmaxKind};
+use serde::{Deserialize, Serialize};
+
+use super::{Backward, Expansion, Gradient, Rules};
+use crate::emit::{Emitter, axis_of, exactly};
+use crate::{Builder, GraphError, TensorId};
+
+impl Builder {
+    /// Turns the scores along `axis` into probabilities.
+    pub fn softmax(&mut self, x: TensorId, axis: i64) -> Result<TensorId, GraphError> {
+        self.apply(Softmax { kind: SoftmaxKind::Plain, axis }, &[x])
+    }
+
+    /// Turns the scores along `axis` into logarithms of probabilities.
+    pub fn log_softmax(&mut self, x: TensorId, axis: i64) -> Result<TensorId, GraphError> {
+        self.apply(Softmax { kind: SoftmaxKind::Log, axis }, &[x])
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Softmax {
+    kind: SoftmaxKind,
+    axis: i64,
+}
+
+impl Rules for Softmax {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x] = exactly(inputs)?;
+        cx.primitive(primitive::Softmax::new(self.kind, axis_of(self.axis, cx.shape(x).rank())?), &[x])
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let axes = [axis_of(self.axis, cx.shape(at.y).rank())?];
+        if self.kind == SoftmaxKind::Log {
+            let total = cx.sum(at.dy, &axes)?;
+            return cx.map([at.dy, at.y, total], |[dy, y, total]| dy - y.exp() * total).map(Some);
+        }
+        let total = cx.reduce(Reduction::Sum, &axes, [at.dy, at.y], |[dy, y]| dy * y)?;
+        cx.map([at.dy, at.y, total], |[dy, y, total]| (dy - total) * y).map(Some)
+    }
+}

@@ -1,0 +1,82 @@
+//! The invariants of a graph.
+
+use std::collections::HashSet;
+
+use poptorch_tensor::TensorType;
+
+use crate::{Graph, GraphError, Node, NodeId, NodeKind, TensorId};
+
+impl Graph {
+    /// Checks the order of nodes, every recorded type against its node's rule, the names, the loss and the updates.
+    pub fn verify(&self) -> Result<(), GraphError> {
+        let mut names = HashSet::new();
+        for (id, node) in self.nodes() {
+            let malformed = |problem| GraphError::Malformed { line: self.line(id), problem };
+            self.verify_node(id, node).map_err(malformed)?;
+            if matches!(node.kind(), NodeKind::Input(_) | NodeKind::State(_))
+                && !names.insert(self.name(node.outputs[0]))
+            {
+                return Err(malformed("its name is taken".into()));
+            }
+        }
+        self.loss().map_or(Ok(()), |loss| self.check_loss(loss))?;
+        self.updates()
+            .enumerate()
+            .try_for_each(|(at, (state, value))| self.check_update(state, value, &self.updates[..at]))
+    }
+
+    fn verify_node(&self, id: NodeId, node: &Node) -> Result<(), String> {
+        if node.inputs.iter().any(|&input| self.producer(input) >= id) {
+            return Err("it reads a tensor before that is made".into());
+        }
+        let expected: Vec<Option<TensorType>> = match node.kind() {
+            NodeKind::Input(input) => vec![input.fixed_type()],
+            NodeKind::State(state) => vec![Some(state.ty.clone())],
+            NodeKind::Constant(value) => vec![Some(value.ty().clone())],
+            NodeKind::Op(op) => op.infer(self, &node.inputs).map_err(|problem| problem.to_string())?,
+            NodeKind::Primitive(primitive) => {
+                let types: Option<Vec<_>> = node.inputs.iter().map(|&input| self.ty(input).cloned()).collect();
+                let outputs = primitive.infer(&types.ok_or("a primitive's operand has an open shape")?);
+                outputs.map_err(|problem| problem.to_string())?.into_iter().map(Some).collect()
+            }
+        };
+        let agrees = node.outputs.iter().map(|&output| self.ty(output)).eq(expected.iter().map(Option::as_ref));
+        if agrees { Ok(()) } else { Err(format!("its rule gives {expected:?}")) }
+    }
+
+    pub(crate) fn check_loss(&self, loss: TensorId) -> Result<(), GraphError> {
+        let is_single_float = self.ty(loss).is_none_or(|ty| ty.dtype.is_float() && ty.shape.elements() == 1);
+        if is_single_float { Ok(()) } else { Err(GraphError::Loss { tensor: self.describe(loss) }) }
+    }
+
+    pub(crate) fn check_update(
+        &self,
+        state: TensorId,
+        value: TensorId,
+        earlier: &[(TensorId, TensorId)],
+    ) -> Result<(), GraphError> {
+        let fits = self.state(state).is_some_and(|state| self.ty(value).is_none_or(|ty| *ty == state.ty));
+        if fits && earlier.iter().all(|&(other, _)| other != state) {
+            return Ok(());
+        }
+        Err(GraphError::Update { state: self.describe(state), value: self.describe(value) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Graph, Rewriter};
+
+    #[test]
+    fn a_pass_that_changes_a_type_is_caught_at_the_line() {
+        let graph: Graph = "%x = input f32[2]\n%z = input f32[3]\n%y = relu %x\noutput \"y\" %y".parse().unwrap();
+        graph.verify().unwrap();
+        let nodes: Vec<_> = graph.nodes().map(|(id, node)| (id, node.outputs()[0])).collect();
+        let mut rewriter = Rewriter::new(&graph);
+        rewriter.copy(nodes[1].0);
+        rewriter.bind(nodes[0].1, rewriter.get(nodes[1].1));
+        rewriter.copy(nodes[2].0);
+        let message = rewriter.finish().unwrap().verify().unwrap_err().to_string();
+        assert!(message.contains("f32[3]") && message.contains("%y = relu %z : f32[2]"), "{message}");
+    }
+}
