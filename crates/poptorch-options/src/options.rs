@@ -17,6 +17,10 @@ pub struct Options {
 pub enum InstructionSet {
     /// Only what every CPU of this architecture has.
     Portable,
+    /// Portable code with the lanes and tiles of AVX2, so that any CPU can test them.
+    Portable8,
+    /// Portable code with the lanes and tiles of AVX-512, so that any CPU can test them.
+    Portable16,
     /// AVX2 with FMA.
     Avx2,
     /// AVX-512.

@@ -21,6 +21,8 @@ pub(crate) const KEYS: &[Key] = keys! {
     "instruction_set" => instruction_set: Choice(&[
             ("auto", None),
             ("portable", Some(InstructionSet::Portable)),
+            ("portable8", Some(InstructionSet::Portable8)),
+            ("portable16", Some(InstructionSet::Portable16)),
             ("avx2", Some(InstructionSet::Avx2)),
             ("avx512", Some(InstructionSet::Avx512)),
         ]),

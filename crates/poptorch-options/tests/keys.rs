@@ -37,7 +37,7 @@ fn a_bad_value_is_refused_with_the_range_and_changes_nothing() {
         ("threads", "1x", "auto or a whole number from 1 to 1024"),
         ("threads", "-1", "auto or a whole number from 1 to 1024"),
         ("max_cached_programs", "18446744073709551617", "a whole number from 1 to 65536"),
-        ("instruction_set", "sse", "one of auto, portable, avx2, avx512"),
+        ("instruction_set", "sse", "one of auto, portable, portable8, portable16, avx2, avx512"),
         ("enable_fusion", "1", "one of true, false"),
     ] {
         let mut options = Options::default();

@@ -1,0 +1,112 @@
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use poptorch_kernels::{Cpu, Kernel};
+use poptorch_program::{Block, ComputeSet, Program, Storage};
+
+use crate::team::Team;
+use crate::workspace::{MemoryMap, Workspace};
+use crate::{EngineError, Step};
+
+/// A program with its kernels bound and its memory planned. Any number of threads can run it at once.
+#[derive(Debug)]
+pub struct Executable {
+    pub(crate) program: Program,
+    pub(crate) sets: Vec<BoundSet>,
+    /// For each variable, what it asks of the caller, if anything.
+    pub(crate) ports: Vec<Option<Port>>,
+    /// Absent if no set has blocks to share, so that a small step wakes nobody.
+    pub(crate) team: Option<Arc<Team>>,
+    pub(crate) memory: MemoryMap,
+    /// One for each step that has ever run at the same time as the others.
+    idle: Mutex<Vec<Workspace>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct BoundSet {
+    pub(crate) kernel: Kernel,
+    pub(crate) blocks: Vec<Block>,
+    /// Its entries in a workspace's table of operands.
+    pub(crate) operands: Range<usize>,
+}
+
+/// A variable whose buffer the caller lends.
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub(crate) bytes: usize,
+    pub(crate) alignment: usize,
+    pub(crate) is_written: bool,
+    /// Its entries in a workspace's table of operands.
+    pub(crate) uses: Vec<usize>,
+}
+
+impl Executable {
+    pub(crate) fn new(program: Program, team: Arc<Team>, cpu: &Cpu) -> Result<Self, EngineError> {
+        let sets = tracing::info_span!("bind").in_scope(|| bind_sets(&program, cpu))?;
+        let team = Some(team).filter(|_| sets.iter().any(|set| set.blocks.len() > 1));
+        let _span = tracing::info_span!("plan").entered();
+        let kernel_scratch = sets.iter().map(|set| set.kernel.scratch_bytes()).max().unwrap_or(0);
+        let memory = MemoryMap::new(&program, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
+        let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
+        Ok(Self { ports: ports(&program), program, sets, team, memory, idle })
+    }
+
+    /// The program that it runs.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The memory that each running step has to itself: the arena, and the kernels' scratch on every thread.
+    pub fn workspace_bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    /// All the memory that a step uses: its workspace, the constants, and the buffers that it is lent.
+    pub fn peak_bytes(&self) -> usize {
+        let others = self.program.variables().filter(|(_, variable)| variable.storage != Storage::Scratch);
+        let sizes = others.map(|(_, variable)| variable.ty.shape.elements() * variable.ty.dtype.size());
+        sizes.fold(self.workspace_bytes(), usize::saturating_add)
+    }
+
+    /// Begins a step. This allocates only when more steps are under way than ever before.
+    pub fn step(&self) -> Result<Step<'_>, EngineError> {
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        Ok(Step::new(self, idle.map_or_else(|| Workspace::new(&self.program, &self.memory), Ok)?))
+    }
+
+    pub(crate) fn give_back(&self, workspace: Workspace) {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(workspace);
+    }
+}
+
+fn bind_sets(program: &Program, cpu: &Cpu) -> Result<Vec<BoundSet>, EngineError> {
+    let mut operands = 0..0;
+    let bind = |set: &ComputeSet| {
+        let layouts: Vec<_> = set.operands().iter().map(|operand| operand.layout.clone()).collect();
+        let kernel = Kernel::new(set.computation(), &layouts, &set.largest_block(), cpu)
+            .map_err(|problem| EngineError::Kernel { label: set.label().into(), problem: problem.into() })?;
+        // Working a block out takes divisions that a short step would feel.
+        let mut blocks = Vec::new();
+        let refusal = |_| EngineError::OutOfMemory { bytes: set.blocks().saturating_mul(size_of::<Block>()) };
+        blocks.try_reserve_exact(set.blocks()).map_err(refusal)?;
+        blocks.extend((0..set.blocks()).map(|number| set.block(number)));
+        operands = operands.end..operands.end + layouts.len();
+        Ok(BoundSet { kernel, blocks, operands: operands.clone() })
+    };
+    program.sets().iter().map(bind).collect()
+}
+
+fn ports(program: &Program) -> Vec<Option<Port>> {
+    let ports = program.variables().zip(program.writes()).map(|((_, variable), is_written)| {
+        let is_lent = !matches!(variable.storage, Storage::Scratch | Storage::Constant(_));
+        let alignment = variable.ty.dtype.size();
+        is_lent.then(|| Port { bytes: variable.ty.shape.elements() * alignment, alignment, is_written, uses: vec![] })
+    });
+    let mut ports: Vec<_> = ports.collect();
+    for (entry, operand) in program.sets().iter().flat_map(ComputeSet::operands).enumerate() {
+        if let Some(port) = &mut ports[operand.variable.index()] {
+            port.uses.push(entry);
+        }
+    }
+    ports
+}

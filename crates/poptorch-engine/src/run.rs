@@ -1,0 +1,93 @@
+//! The loop over a step's compute sets.
+
+use std::slice;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
+
+use crossbeam_utils::CachePadded;
+use poptorch_primitive::Fault;
+
+use crate::float_mode::FloatMode;
+use crate::team::Work;
+use crate::workspace::Workspace;
+use crate::{EngineError, Executable};
+
+/// Runs the sets in order until one faults. Calls `mark` before the first and after each.
+///
+/// # Safety
+/// `workspace` was made for `executable`. Each port's entries point to a buffer of its size and alignment that nobody
+/// else writes, and that nobody else reads, and no other port overlaps, if the port is written.
+pub(crate) unsafe fn run_sets(
+    executable: &Executable,
+    workspace: &mut Workspace,
+    mut mark: impl FnMut(),
+) -> Result<(), EngineError> {
+    // Padded, so that this thread's writes to its stack do not take the line from the workers.
+    let run =
+        CachePadded::new(Run { executable, workspace, has_fault: AtomicBool::new(false), fault: Mutex::new(None) });
+    let mut hire = executable.team.as_ref().and_then(|team| team.hire());
+    let _mode = FloatMode::enter();
+    mark();
+    for (set, bound) in executable.sets.iter().enumerate() {
+        match &mut hire {
+            Some(hire) if bound.blocks.len() > 1 => hire.share(&*run, set, bound.blocks.len()),
+            _ => (0..bound.blocks.len()).for_each(|block| run.run(set, block, 0)),
+        }
+        if run.has_fault.load(Relaxed)
+            && let Some((_, fault)) = *run.fault.lock().unwrap_or_else(PoisonError::into_inner)
+        {
+            return Err(EngineError::Fault { label: executable.program.sets()[set].label().into(), fault });
+        }
+        mark();
+    }
+    Ok(())
+}
+
+/// What every thread of a step needs. Only `run_sets` makes one.
+struct Run<'a> {
+    executable: &'a Executable,
+    workspace: &'a Workspace,
+    has_fault: AtomicBool,
+    /// That of the lowest block, so that the report does not depend on which thread came first.
+    fault: Mutex<Option<(usize, Fault)>>,
+}
+
+// SAFETY: threads only read the workspace's table. Through it they touch their own lockers, and the regions of blocks
+// of one set, which a checked program keeps apart.
+unsafe impl Sync for Run<'_> {}
+
+impl Work for Run<'_> {
+    fn run(&self, set: usize, number: usize, thread: usize) {
+        let bound = &self.executable.sets[set];
+        let (block, locker) = (&bound.blocks[number], self.workspace.locker(&self.executable.memory, thread));
+        let mut operands = &self.workspace.operands[bound.operands.clone()];
+        if block.output_shift != 0 {
+            // SAFETY: a locker has aligned, initialised room for any set's operands, and only this thread uses it.
+            let shifted = unsafe { slice::from_raw_parts_mut(locker.operands, operands.len()) };
+            shifted.copy_from_slice(operands);
+            let outputs = self.executable.program.sets()[set].computation().outputs();
+            for (pointer, ty) in shifted[operands.len() - outputs.len()..].iter_mut().zip(outputs) {
+                *pointer = pointer.wrapping_add(block.output_shift * ty.dtype.size());
+            }
+            operands = shifted;
+        }
+        // SAFETY: the block is of the partition for which the kernel was bound. The program's checks keep each operand
+        // inside its variable, and what a block writes away from other blocks and from constants; the plan keeps live
+        // scratch variables apart, and the caller of `run_sets` the ports. The locker is this thread's alone.
+        if let Err(fault) = unsafe { bound.kernel.run(&block.region, operands, locker.kernel_scratch) } {
+            self.report(number, fault);
+        }
+    }
+}
+
+impl Run<'_> {
+    #[cold]
+    fn report(&self, block: usize, fault: Fault) {
+        let mut lowest = self.fault.lock().unwrap_or_else(PoisonError::into_inner);
+        if lowest.is_none_or(|(other, _)| block < other) {
+            *lowest = Some((block, fault));
+        }
+        self.has_fault.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,88 @@
+//! The memory that one running step has to itself.
+
+use std::ptr;
+
+use poptorch_program::{ComputeSet, Program, Storage};
+
+use crate::EngineError;
+use crate::pages::Pages;
+use crate::plan::{ALIGNMENT, Need, Plan, plan};
+
+/// Hardware prefetchers stop at a page's edge, so threads that keep to their own pages never pull at each other's lines.
+const PAGE: usize = 4096;
+
+/// Where everything lies in a workspace: the arena, then a locker for each thread.
+#[derive(Debug)]
+pub(crate) struct MemoryMap {
+    arena: Plan,
+    /// A locker starts with the kernels' scratch, and ends with room for one set's operands.
+    kernel_scratch: usize,
+    locker_bytes: usize,
+    threads: usize,
+}
+
+impl MemoryMap {
+    pub(crate) fn new(program: &Program, kernel_scratch: usize, threads: usize) -> Self {
+        let needs = program.variables().zip(program.liveness()).map(|((_, variable), live)| match live {
+            Some(live) if variable.storage == Storage::Scratch => {
+                Need { bytes: variable.ty.shape.elements() * variable.ty.dtype.size(), live }
+            }
+            _ => Need { bytes: 0, live: 0..=0 },
+        });
+        let mut arena = plan(&needs.collect::<Vec<_>>());
+        arena.bytes = round_up(arena.bytes, PAGE);
+        let kernel_scratch = round_up(kernel_scratch, ALIGNMENT);
+        let operands = program.sets().iter().map(|set| set.operands().len()).max().unwrap_or(0);
+        let locker_bytes = round_up(kernel_scratch.saturating_add(operands * size_of::<*mut u8>()), PAGE);
+        Self { arena, kernel_scratch, locker_bytes, threads }
+    }
+
+    /// Saturates at `usize::MAX`, which no system grants.
+    pub(crate) fn bytes(&self) -> usize {
+        self.arena.bytes.saturating_add(self.locker_bytes.saturating_mul(self.threads))
+    }
+}
+
+fn round_up(bytes: usize, multiple: usize) -> usize {
+    bytes.checked_next_multiple_of(multiple).unwrap_or(usize::MAX)
+}
+
+#[derive(Debug)]
+pub(crate) struct Workspace {
+    pages: Pages,
+    /// The start of each operand's variable, set after set. An entry for a port holds only while that is bound.
+    pub(crate) operands: Vec<*mut u8>,
+    /// For each variable, whether the present step has bound it.
+    pub(crate) is_bound: Vec<bool>,
+}
+
+// SAFETY: it owns its pages, and its other pointers are followed only by a step that borrows what they point to.
+unsafe impl Send for Workspace {}
+
+/// One thread's part of a workspace.
+pub(crate) struct Locker {
+    pub(crate) kernel_scratch: *mut u8,
+    /// Room for the operands of any one set.
+    pub(crate) operands: *mut *mut u8,
+}
+
+impl Workspace {
+    pub(crate) fn new(program: &Program, memory: &MemoryMap) -> Result<Self, EngineError> {
+        let pages = Pages::new(memory.bytes())?;
+        let operands = program.sets().iter().flat_map(ComputeSet::operands);
+        let operands = operands.map(|operand| match &program.variable(operand.variable).storage {
+            Storage::Scratch => pages.at(memory.arena.offsets[operand.variable.index()]),
+            // A tensor's bytes stay where they are when the program moves.
+            Storage::Constant(value) => value.bytes().as_ptr().cast_mut(),
+            _ => ptr::null_mut(),
+        });
+        Ok(Self { operands: operands.collect(), is_bound: vec![false; program.variables().len()], pages })
+    }
+
+    /// `memory` is the map from which this workspace was made.
+    pub(crate) fn locker(&self, memory: &MemoryMap, thread: usize) -> Locker {
+        assert!(thread < memory.threads);
+        let start = memory.arena.bytes + thread * memory.locker_bytes;
+        Locker { kernel_scratch: self.pages.at(start), operands: self.pages.at(start + memory.kernel_scratch).cast() }
+    }
+}
