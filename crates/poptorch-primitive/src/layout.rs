@@ -33,6 +33,15 @@ impl Layout {
         Self { shape: shape.into(), strides, offset: 0 }
     }
 
+    /// The layout of a tensor of `shape` of which only `region` is stored, densely and with its axes in `order`.
+    ///
+    /// # Panics
+    /// If `order` names an axis that `region` lacks.
+    pub fn holding(shape: &[usize], region: &Region, order: &[usize]) -> Self {
+        let stored = Self::dense(&region.shape(), order);
+        Self { shape: shape.into(), offset: -stored.restrict(region).offset, strides: stored.strides }
+    }
+
     /// The size along each axis.
     pub fn shape(&self) -> &Shape {
         &self.shape

@@ -1,0 +1,139 @@
+//! What this processor can do.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use crate::KernelError;
+
+/// The vector instructions that kernels use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Plain Rust on arrays of four lanes, which the compiler vectorises for any processor.
+    Portable,
+    /// Plain Rust with the lanes and tiles of AVX2, so that any processor can test them.
+    Portable8,
+    /// Plain Rust with the lanes and tiles of AVX-512, so that any processor can test them.
+    Portable16,
+    /// AVX2 with fused multiply-add.
+    Avx2,
+    /// AVX-512.
+    Avx512,
+}
+
+impl InstructionSet {
+    /// Every instruction set, whether or not this processor has it.
+    pub const ALL: &[Self] = &[Self::Portable, Self::Portable8, Self::Portable16, Self::Avx2, Self::Avx512];
+
+    /// The name in options and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Portable8 => "portable8",
+            Self::Portable16 => "portable16",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+
+    /// Whether this processor has it.
+    pub fn is_available(self) -> bool {
+        match self {
+            Self::Portable | Self::Portable8 | Self::Portable16 => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Self::Avx2.is_available() && is_x86_feature_detected!("avx512f"),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => false,
+        }
+    }
+
+    /// The `f32` values in one vector.
+    pub(crate) const fn lanes(self) -> usize {
+        match self {
+            Self::Portable => 4,
+            Self::Portable8 | Self::Avx2 => 8,
+            Self::Portable16 | Self::Avx512 => 16,
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The rows of a product that stay in registers.
+pub(crate) const TILE_ROWS: usize = 6;
+
+/// The vectors in each of those rows: 12 sums for 16 registers, 24 for the 32 that come with 16 lanes.
+pub(crate) const fn tile_vectors(lanes: usize) -> usize {
+    if lanes == 16 { 4 } else { 2 }
+}
+
+/// An instruction set that this processor is proven to have, and the sizes of its caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cpu {
+    instruction_set: InstructionSet,
+    caches: (usize, usize),
+}
+
+impl Cpu {
+    /// This processor at its fastest.
+    pub fn detect() -> Self {
+        static CACHES: LazyLock<(usize, usize)> = LazyLock::new(|| read_caches().unwrap_or((32 << 10, 512 << 10)));
+        let fastest = [InstructionSet::Avx512, InstructionSet::Avx2].into_iter().find(|set| set.is_available());
+        Self { instruction_set: fastest.unwrap_or(InstructionSet::Portable), caches: *CACHES }
+    }
+
+    /// This processor, kept to `instruction_set`.
+    pub fn with_instruction_set(instruction_set: InstructionSet) -> Result<Self, KernelError> {
+        if !instruction_set.is_available() {
+            return Err(KernelError::Unavailable { wanted: instruction_set, fastest: Self::detect().instruction_set });
+        }
+        Ok(Self { instruction_set, ..Self::detect() })
+    }
+
+    /// The instructions that kernels will use.
+    pub fn instruction_set(&self) -> InstructionSet {
+        self.instruction_set
+    }
+
+    /// The rows and columns of a matrix product that stay in registers.
+    pub fn tile(&self) -> (usize, usize) {
+        let lanes = self.instruction_set.lanes();
+        (TILE_ROWS, tile_vectors(lanes) * lanes)
+    }
+
+    /// The size of one core's second-level cache.
+    pub fn cache_bytes(&self) -> usize {
+        self.caches.1
+    }
+
+    pub(crate) fn first_cache_bytes(&self) -> usize {
+        self.caches.0
+    }
+}
+
+/// The sizes of the first- and second-level data caches.
+#[cfg(target_arch = "x86_64")]
+fn read_caches() -> Option<(usize, usize)> {
+    use raw_cpuid::{CacheType, CpuId};
+    let caches: Vec<_> = CpuId::new().get_cache_parameters()?.collect();
+    let size = |level: u8| {
+        let cache =
+            caches.iter().find(|cache| cache.level() == level && cache.cache_type() != CacheType::Instruction)?;
+        let bytes =
+            cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets();
+        // Hypervisors sometimes report nonsense.
+        (16 << 10..=16 << 20).contains(&bytes).then_some(bytes)
+    };
+    Some((size(1)?, size(2)?))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn read_caches() -> Option<(usize, usize)> {
+    None
+}

@@ -1,0 +1,106 @@
+use poptorch_primitive::{Computation, Fault, Layout, Region};
+use poptorch_tensor::{DType, Shape, Tensor, TensorError, TensorType};
+
+use crate::plain::RawElements;
+use crate::{Cpu, InstructionSet};
+
+/// Why a kernel cannot be made or run.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum KernelError {
+    #[error("this processor lacks the instruction set `{wanted}`; choose `{fastest}`, or leave the choice open")]
+    Unavailable { wanted: InstructionSet, fastest: InstructionSet },
+    #[error("the computation has {expected} operands but {found} were given")]
+    OperandCount { expected: usize, found: usize },
+    #[error("operand {operand} {problem}")]
+    Operand { operand: usize, problem: &'static str },
+    #[error("the block must lie in the iteration space, be no larger than announced, and cut no whole axis")]
+    Block,
+    #[error(transparent)]
+    Fault(#[from] Fault),
+    #[error(transparent)]
+    Tensor(#[from] TensorError),
+}
+
+/// A computation on operands of known layouts, bound to code for this processor.
+#[derive(Debug)]
+pub struct Kernel {
+    computation: Computation,
+    layouts: Vec<Layout>,
+    largest_block: Shape,
+}
+
+impl Kernel {
+    /// Prepares to run blocks of at most the shape `largest_block`. `layouts` are the inputs', then the outputs'.
+    pub fn new(
+        computation: &Computation,
+        layouts: &[Layout],
+        largest_block: &[usize],
+        cpu: &Cpu,
+    ) -> Result<Self, KernelError> {
+        check_count(computation.operands().len(), layouts.len())?;
+        if let Some(operand) = layouts.iter().zip(computation.operands()).position(|(of, ty)| *of.shape() != ty.shape) {
+            return Err(KernelError::Operand { operand, problem: "has a layout of another shape" });
+        }
+        if largest_block.len() != computation.space().len() {
+            return Err(KernelError::Block);
+        }
+        let _ = cpu.first_cache_bytes();
+        Ok(Self { computation: computation.clone(), layouts: layouts.to_vec(), largest_block: largest_block.into() })
+    }
+
+    /// The working memory that one block needs.
+    pub fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    /// Runs one block, allocating nothing. Element `index` of an operand lies `layout.position(index)` elements from
+    /// its pointer, which need not itself point into a buffer.
+    ///
+    /// # Safety
+    /// - The computation admits `block`, which is no larger than announced, and there is a pointer for each operand.
+    /// - The block's [region](Computation::region) of each input is valid to read, and of each output to write.
+    ///   Elements are aligned, and no other thread writes those regions, or reads the outputs'.
+    /// - An output overlaps no other operand, except an input that is [read element by
+    ///   element](Computation::is_elementwise_in) from the very same places.
+    /// - `scratch` is aligned to 64 bytes, and this call alone uses its [`scratch_bytes`](Self::scratch_bytes), which
+    ///   are initialised and may hold anything.
+    pub unsafe fn run(&self, block: &Region, operands: &[*mut u8], scratch: *mut u8) -> Result<(), Fault> {
+        let _ = scratch;
+        // SAFETY: plain loops touch only the block's regions.
+        let mut elements = unsafe { RawElements::new(self.computation.operands(), &self.layouts, operands) };
+        self.computation.evaluate_block(block, &mut elements)
+    }
+
+    /// Checks and runs one block. Each tensor serves as the flat buffer that its operand's layout describes, and need
+    /// hold no more than the block's region.
+    pub fn run_on(&self, block: &Region, inputs: &[Tensor], outputs: &mut [Tensor]) -> Result<(), KernelError> {
+        check_count(self.computation.inputs().len(), inputs.len())?;
+        check_count(self.computation.outputs().len(), outputs.len())?;
+        let fits = block.iter().zip(self.largest_block.iter()).all(|(range, &largest)| range.len() <= largest);
+        if !fits || !self.computation.admits(block) {
+            return Err(KernelError::Block);
+        }
+        for (operand, buffer) in inputs.iter().chain(&*outputs).enumerate() {
+            let used = self.layouts[operand].restrict(&self.computation.region(operand, block));
+            let check = |holds: bool, problem| holds.then_some(()).ok_or(KernelError::Operand { operand, problem });
+            check(buffer.dtype() == self.computation.operands()[operand].dtype, "has the wrong element type")?;
+            let is_inside = used.extent().start >= 0 && used.extent().end as usize <= buffer.shape().elements();
+            check(is_inside, "reaches outside its buffer")?;
+            check(operand < inputs.len() || used.is_injective(), "puts two elements in one place")?;
+        }
+        let mut scratch = Tensor::zeros(TensorType::new(DType::U8, [self.scratch_bytes()]))?;
+        // All ones are NaN, so a kernel that relied on what scratch holds would show it.
+        scratch.bytes_mut().fill(0xff);
+        let read = inputs.iter().map(|input| input.bytes().as_ptr().cast_mut());
+        let pointers: Vec<_> = read.chain(outputs.iter_mut().map(|output| output.bytes_mut().as_mut_ptr())).collect();
+        // SAFETY: the block and the regions were checked above. Tensors are aligned to 64 bytes, and `bytes_mut` gave
+        // each output a buffer of its own.
+        Ok(unsafe { self.run(block, &pointers, scratch.bytes_mut().as_mut_ptr()) }?)
+    }
+}
+
+fn check_count(expected: usize, found: usize) -> Result<(), KernelError> {
+    if expected == found { Ok(()) } else { Err(KernelError::OperandCount { expected, found }) }
+}
