@@ -1,0 +1,35 @@
+//! ONNX files to graphs, and trained weights back.
+//!
+//! Start at [`OnnxModel`]. This is the only crate that knows opsets; it knows nothing of how a graph is run or trained.
+//!
+//! ```
+//! use poptorch_onnx::OnnxModel;
+//! use poptorch_tensor::Tensor;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let (path, trained) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/scale.onnx"), folder.path().join("new.onnx"));
+//! // The model is `y = x * w`.
+//! let model = OnnxModel::open(path)?;
+//! model.save(&trained, [("w", &Tensor::new([2], &[3.0_f32, 4.0])?)])?;
+//!
+//! let graph = OnnxModel::open(&trained)?.graph()?;
+//! let results = graph.evaluate(&[("x", Tensor::new([1, 2], &[1.0_f32, 2.0])?)])?;
+//! assert_eq!(results.outputs[0].1.values::<f32>()?, [3.0, 8.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod error;
+mod external;
+mod import;
+mod lossless;
+mod model;
+mod node;
+mod ops;
+mod proto;
+mod save;
+mod tensor;
+mod weights;
+
+pub use error::{ModelProblem, OnnxError, Unsupported};
+pub use model::OnnxModel;

@@ -1,0 +1,91 @@
+//! Protobuf messages that keep the fields they do not model, which prost alone would drop.
+
+use std::ops::{Deref, DerefMut};
+
+use prost::bytes::{Buf, BufMut};
+use prost::encoding::{self, DecodeContext, WireType};
+use prost::{DecodeError, Message};
+
+/// A message that models only some of its fields.
+pub(crate) trait Partial: Message {
+    /// The tags of those fields.
+    const TAGS: &[u32];
+}
+
+/// The modelled fields of a message, and all its others as they were encoded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Lossless<M> {
+    known: M,
+    rest: Vec<u8>,
+}
+
+impl<M> From<M> for Lossless<M> {
+    fn from(known: M) -> Self {
+        Self { known, rest: Vec::new() }
+    }
+}
+
+impl<M> Deref for Lossless<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.known
+    }
+}
+
+impl<M> DerefMut for Lossless<M> {
+    fn deref_mut(&mut self) -> &mut M {
+        &mut self.known
+    }
+}
+
+impl<M: Partial> Message for Lossless<M> {
+    fn encode_raw(&self, buf: &mut impl BufMut) {
+        self.known.encode_raw(buf);
+        buf.put_slice(&self.rest);
+    }
+
+    fn merge_field(
+        &mut self,
+        tag: u32,
+        wire_type: WireType,
+        buf: &mut impl Buf,
+        context: DecodeContext,
+    ) -> Result<(), DecodeError> {
+        if M::TAGS.contains(&tag) {
+            return self.known.merge_field(tag, wire_type, buf, context);
+        }
+        // Messages are decoded from one contiguous buffer, so the field lies within its first chunk.
+        let mut after = buf.chunk();
+        encoding::skip_field(wire_type, tag, &mut after, context)?;
+        let length = buf.chunk().len() - after.len();
+        encoding::encode_key(tag, wire_type, &mut self.rest);
+        self.rest.put(buf.take(length));
+        Ok(())
+    }
+
+    fn encoded_len(&self) -> usize {
+        self.known.encoded_len() + self.rest.len()
+    }
+
+    fn clear(&mut self) {
+        self.known.clear();
+        self.rest.clear();
+    }
+}
+
+/// Declares partial messages. A field is its tag, prost's description of it, its name and its type.
+macro_rules! messages {
+    ($($Message:ident { $($tag:tt [$($kind:tt)*] $field:ident: $Type:ty,)* })*) => {$(
+        #[derive(Clone, PartialEq, prost::Message)]
+        pub(crate) struct $Message {
+            $(#[prost($($kind)*, tag = $tag)] pub(crate) $field: $Type,)*
+        }
+
+        impl $crate::lossless::Partial for $Message {
+            const TAGS: &[u32] = &[$($tag),*];
+        }
+    )*};
+}
+
+pub(crate) use messages;

@@ -1,0 +1,99 @@
+//! Writing a model back with new weights.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use poptorch_data::{check_writable, write_atomically};
+use poptorch_tensor::Tensor;
+use prost::Message;
+
+use crate::error::{ModelProblem, OnnxError, Result};
+use crate::external::EXTERNAL;
+use crate::lossless::Lossless;
+use crate::proto::{GraphProto, ModelProto, entry};
+
+/// The largest message that other protobuf readers accept.
+pub(crate) const PROTOBUF_LIMIT: usize = i32::MAX as usize;
+
+/// Smaller tensors stay in the model, where shape inference can read them.
+const SMALLEST_EXTERNAL: usize = 1024;
+
+/// External tensors start on a page, so that readers can map them.
+const PAGE: usize = 4096;
+
+pub(crate) fn replace_weights<'a>(
+    graph: &mut GraphProto,
+    weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> Result<()> {
+    let mut by_name: HashMap<_, _> = graph.initializer.iter_mut().map(|old| (old.name().to_owned(), old)).collect();
+    for (name, value) in weights {
+        let old = by_name.get_mut(name).ok_or_else(|| ModelProblem::UnknownWeight { name: name.into() })?;
+        let expected = old.ty()?;
+        if expected != *value.ty() {
+            return Err(ModelProblem::WeightType { name: name.into(), expected, found: value.ty().clone() });
+        }
+        old.set_data(value);
+    }
+    Ok(())
+}
+
+/// Makes each batch norm use its running statistics, unless the graph reads its new ones.
+pub(crate) fn leave_training_mode(graph: &mut GraphProto) {
+    let read: HashSet<_> = graph.reads().map(String::from).collect();
+    let mut dropped = HashSet::new();
+    for node in graph.node.iter_mut().filter(|node| node.op_type() == "BatchNormalization") {
+        if !node.output.is_empty() && !node.output[1..].iter().any(|name| read.contains(name)) {
+            dropped.extend(node.output.drain(1..));
+            node.attribute.retain(|attribute| attribute.name() != "training_mode" || attribute.i() == 0);
+        }
+    }
+    graph.value_info.retain(|info| !dropped.contains(info.name()));
+}
+
+/// Writes one file if it takes no more than `limit` bytes, and else two.
+pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) -> Result<(), OnnxError> {
+    let write_model =
+        |model: &Lossless<ModelProto>| write_atomically(path, |file| file.write_all(&model.encode_to_vec()));
+    if model.encoded_len() <= limit {
+        return Ok(write_model(&model)?);
+    }
+    check_writable(path)?;
+    let location = unused_data_name(path);
+    let (mut parts, mut end) = (Vec::new(), 0_usize);
+    let moved = model.visit_tensors(&mut |tensor| {
+        if let Some(value) = tensor.raw_data.is_none().then(|| tensor.value().ok()).flatten() {
+            tensor.set_data(&value);
+        }
+        if let Some(bytes) = tensor.raw_data.take_if(|bytes| bytes.len() >= SMALLEST_EXTERNAL) {
+            let start = end.next_multiple_of(PAGE);
+            tensor.external_data =
+                vec![entry("location", &location), entry("offset", start), entry("length", bytes.len())];
+            tensor.data_location = Some(EXTERNAL);
+            let gap = start - end;
+            end = start + bytes.len();
+            parts.push((gap, bytes));
+        }
+        Ok(())
+    });
+    moved.map_err(|problem| OnnxError::saving(path, problem))?;
+    let data = path.with_file_name(location);
+    write_atomically(&data, |file| {
+        parts
+            .iter()
+            .try_for_each(|(gap, bytes)| file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(bytes)))
+    })?;
+    Ok(write_model(&model).inspect_err(|_| drop(fs::remove_file(&data)))?)
+}
+
+/// An existing data file is never replaced: the old model needs it until the new one is in place, and others may too.
+fn unused_data_name(model: &Path) -> String {
+    let model_name = model.file_name().unwrap_or_default().to_string_lossy();
+    let (mut name, mut number) = (format!("{model_name}.data"), 0);
+    while fs::symlink_metadata(model.with_file_name(&name)).is_ok() {
+        number += 1;
+        name = format!("{model_name}.{number}.data");
+    }
+    name
+}
