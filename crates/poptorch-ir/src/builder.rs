@@ -134,7 +134,8 @@ impl Builder {
     /// Gives `state` the new `value` at the end of each training step. Within a step it keeps its old one.
     pub fn update(&mut self, state: TensorId, value: TensorId) -> Result<(), GraphError> {
         self.check_own(&[state, value])?;
-        self.graph.check_update(state, value, &self.graph.updates)?;
+        self.graph.check_update(state, value, self.graph.tensors[state.index()].is_updated)?;
+        self.graph.tensors[state.index()].is_updated = true;
         self.graph.updates.push((state, value));
         Ok(())
     }

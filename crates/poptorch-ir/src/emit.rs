@@ -144,7 +144,9 @@ impl<'a> Emitter<'a> {
 }
 
 pub(crate) fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Shape, OpError> {
-    Shape::from(left).broadcast(right).ok_or_else(|| OpError::Broadcast { left: left.into(), right: right.into() })
+    Shape::from(left)
+        .broadcast(right)
+        .ok_or_else(|| OpError::Broadcast { left: Box::new(left.into()), right: Box::new(right.into()) })
 }
 
 /// `axis`, which counts from the end if it is negative.
@@ -166,7 +168,7 @@ pub(crate) fn check_shape(what: &'static str, found: &[usize], expected: &[usize
     if found == expected {
         return Ok(());
     }
-    Err(PrimitiveError::Shape { what, expected: expected.into(), found: found.into() }.into())
+    Err(PrimitiveError::Shape { what, expected: Box::new(expected.into()), found: Box::new(found.into()) }.into())
 }
 
 pub(crate) fn exactly<const N: usize>(inputs: &[TensorId]) -> Result<[TensorId; N], OpError> {

@@ -18,7 +18,7 @@ pub enum GraphError {
     #[error("input `{name}` was not given; the model needs it as {expected}")]
     MissingInput { name: String, expected: String },
     #[error("input `{name}` is {found} but the model takes {expected}; {cure}")]
-    InputMismatch { name: String, expected: String, found: TensorType, cure: &'static str },
+    InputMismatch { name: String, expected: String, found: Box<TensorType>, cure: &'static str },
     #[error("`{dimension}` is {} in input `{}` but {} in input `{}`; they must agree", .first.1, .first.0, .second.1, .second.0)]
     DimensionConflict { dimension: String, first: (String, usize), second: (String, usize) },
     #[error("the loss {tensor} must be a single float; reduce it with a mean or a sum")]
@@ -52,7 +52,7 @@ impl GraphError {
 #[allow(missing_docs, reason = "each message documents its variant")]
 pub enum OpError {
     #[error("shapes {left} and {right} do not broadcast; counted from the end, sizes must be equal or 1")]
-    Broadcast { left: Shape, right: Shape },
+    Broadcast { left: Box<Shape>, right: Box<Shape> },
     #[error("its {what} must be known when the model is compiled; compute it from constants and shapes only")]
     NotConstant { what: &'static str },
     #[error("an operand's shape is still open; specialise the graph first")]

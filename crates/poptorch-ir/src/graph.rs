@@ -34,6 +34,7 @@ pub(crate) struct TensorInfo {
     pub(crate) producer: NodeId,
     pub(crate) ty: Option<TensorType>,
     pub(crate) name: Option<Arc<str>>,
+    pub(crate) is_updated: bool,
 }
 
 /// A model: nodes in an order in which they can run, named outputs, an optional loss, and updates to its state.
@@ -161,6 +162,12 @@ impl Graph {
         self.loss = None;
     }
 
+    /// Forgets every update, so that a step changes no state.
+    pub fn clear_updates(&mut self) {
+        self.updates.clear();
+        self.tensors.iter_mut().for_each(|tensor| tensor.is_updated = false);
+    }
+
     /// Turns the weights whose names `matches` accepts into buffers, which are not trained. Returns how many it did.
     pub fn freeze(&mut self, mut matches: impl FnMut(&str) -> bool) -> usize {
         let weights = self.states_mut().filter(|state| state.role == Role::Weight && matches(&state.name));
@@ -200,7 +207,12 @@ impl Graph {
             NodeKind::Input(Input { name, .. }) | NodeKind::State(State { name, .. }) => Some(name.as_str().into()),
             _ => None,
         };
-        self.tensors.extend(types.into_iter().map(|ty| TensorInfo { producer, ty, name: name.clone() }));
+        self.tensors.extend(types.into_iter().map(|ty| TensorInfo {
+            producer,
+            ty,
+            name: name.clone(),
+            is_updated: false,
+        }));
         let outputs: Tensors = (first..self.tensors.len() as u32).map(TensorId).collect();
         let node = self.nodes.add_node(Node { kind, inputs: inputs.into(), outputs: outputs.clone(), label });
         for &input in inputs {

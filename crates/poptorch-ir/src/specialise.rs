@@ -82,7 +82,7 @@ impl Input {
         let mismatch = |cure| GraphError::InputMismatch {
             name: self.name.clone(),
             expected: self.to_string(),
-            found: ty.clone(),
+            found: ty.clone().into(),
             cure,
         };
         if ty.dtype != self.dtype {

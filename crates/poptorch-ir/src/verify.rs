@@ -20,9 +20,8 @@ impl Graph {
             }
         }
         self.loss().map_or(Ok(()), |loss| self.check_loss(loss))?;
-        self.updates()
-            .enumerate()
-            .try_for_each(|(at, (state, value))| self.check_update(state, value, &self.updates[..at]))
+        let mut updated = HashSet::new();
+        self.updates().try_for_each(|(state, value)| self.check_update(state, value, !updated.insert(state)))
     }
 
     fn verify_node(&self, id: NodeId, node: &Node) -> Result<(), String> {
@@ -49,14 +48,9 @@ impl Graph {
         if is_single_float { Ok(()) } else { Err(GraphError::Loss { tensor: self.describe(loss) }) }
     }
 
-    pub(crate) fn check_update(
-        &self,
-        state: TensorId,
-        value: TensorId,
-        earlier: &[(TensorId, TensorId)],
-    ) -> Result<(), GraphError> {
+    pub(crate) fn check_update(&self, state: TensorId, value: TensorId, is_repeat: bool) -> Result<(), GraphError> {
         let fits = self.state(state).is_some_and(|state| self.ty(value).is_none_or(|ty| *ty == state.ty));
-        if fits && earlier.iter().all(|&(other, _)| other != state) {
+        if fits && !is_repeat {
             return Ok(());
         }
         Err(GraphError::Update { state: self.describe(state), value: self.describe(value) })

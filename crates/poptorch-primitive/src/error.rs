@@ -14,7 +14,7 @@ pub enum PrimitiveError {
     #[error("{what} must have {expected} axes but has {found}; reshape it")]
     Rank { what: &'static str, expected: usize, found: usize },
     #[error("{what} must have shape {expected} but has {found}; reshape it or change the layer's size")]
-    Shape { what: &'static str, expected: Shape, found: Shape },
+    Shape { what: &'static str, expected: Box<Shape>, found: Box<Shape> },
     #[error("the left operand has {columns} columns but the right one has {rows} rows; transpose or reshape one")]
     InnerDimension { columns: usize, rows: usize },
     #[error("there is no axis {axis} in a tensor with {rank} axes")]
@@ -71,7 +71,7 @@ pub(crate) fn check_shape(what: &'static str, found: &[usize], expected: &[usize
     if found == expected {
         return Ok(());
     }
-    Err(PrimitiveError::Shape { what, expected: expected.into(), found: found.into() })
+    Err(PrimitiveError::Shape { what, expected: Box::new(expected.into()), found: Box::new(found.into()) })
 }
 
 pub(crate) fn check_axis(axis: usize, rank: usize) -> Result<(), PrimitiveError> {

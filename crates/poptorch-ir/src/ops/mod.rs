@@ -148,6 +148,11 @@ impl Op {
         }
     }
 
+    /// Whether this is a [`detach`](crate::Builder::detach), which hides its operand from differentiation.
+    pub fn is_detach(&self) -> bool {
+        matches!(self.0, Kind::Detach(_))
+    }
+
     /// The outputs' types, each `None` if it has to wait for specialisation.
     pub(crate) fn infer(&self, graph: &Graph, inputs: &[TensorId]) -> Result<Vec<Option<TensorType>>, OpError> {
         match self.expand_apart(graph, inputs) {

@@ -107,7 +107,8 @@ impl BinaryOp {
         Ok(operands)
     }
 
-    pub(crate) fn apply(self, a: Scalar, b: Scalar) -> Result<Scalar, Fault> {
+    /// The function's value before it is rounded to the result's type.
+    pub fn apply(self, a: Scalar, b: Scalar) -> Result<Scalar, Fault> {
         Ok(match self {
             Self::Add => add(a, b),
             Self::Sub => either(a, b, i128::wrapping_sub, |a, b| a - b),
