@@ -1,0 +1,56 @@
+//! Reverse-mode differentiation. The ops bring their own rules; this pass orders them and adds up what they give.
+
+use poptorch_ir::{Graph, NodeKind, Rewriter, Role, TensorId};
+use poptorch_primitive::Term;
+use poptorch_tensor::Tensor;
+
+use crate::PassError;
+use crate::query::ty;
+
+/// The graph with its backward pass, and in it each weight that the loss reaches, paired with its gradient.
+pub(crate) fn differentiate(graph: &Graph) -> Result<(Graph, Vec<(TensorId, TensorId)>), PassError> {
+    let loss = graph.loss().ok_or(PassError::NoLoss)?;
+    let varies = varying_tensors(graph);
+    let mut rewriter = Rewriter::new(graph);
+    graph.nodes().for_each(|(id, _)| rewriter.copy(id));
+
+    // For each old tensor, the sum so far of its gradient, in the new graph.
+    let mut gradients: Vec<Option<TensorId>> = vec![None; graph.tensor_count()];
+    let one = Tensor::scalar(ty(graph, loss).dtype, 1.0).reshape(&ty(graph, loss).shape);
+    let one = one.map_err(poptorch_ir::GraphError::from)?;
+    gradients[loss.index()] = varies[loss.index()].then(|| rewriter.builder_for(graph.producer(loss)).constant(one));
+
+    for (id, node) in graph.nodes().rev() {
+        let of_outputs: Vec<_> = node.outputs().iter().map(|output| gradients[output.index()]).collect();
+        if of_outputs.iter().all(Option::is_none) {
+            continue;
+        }
+        for (number, input) in node.inputs().iter().enumerate().filter(|(_, input)| varies[input.index()]) {
+            let Some(part) = rewriter.gradient(id, number, &of_outputs)? else { continue };
+            gradients[input.index()] = Some(match gradients[input.index()] {
+                Some(sum) => rewriter.builder_for(id).map(&[sum, part], &[Term::arg(0) + Term::arg(1)])?[0],
+                None => part,
+            });
+        }
+    }
+
+    let trained: Vec<_> =
+        graph.states().filter_map(|(state, _)| Some((rewriter.get(state), gradients[state.index()]?))).collect();
+    if trained.is_empty() { Err(PassError::NothingToTrain) } else { Ok((rewriter.finish()?, trained)) }
+}
+
+/// For each tensor, whether a path of floats leads to it from a weight.
+fn varying_tensors(graph: &Graph) -> Vec<bool> {
+    let mut varies = vec![false; graph.tensor_count()];
+    for (_, node) in graph.nodes() {
+        let follows_weight = match node.kind() {
+            NodeKind::State(state) => state.role == Role::Weight,
+            NodeKind::Op(op) if op.is_detach() => false,
+            _ => node.inputs().iter().any(|input| varies[input.index()]),
+        };
+        for &output in node.outputs() {
+            varies[output.index()] = follows_weight && ty(graph, output).dtype.is_float();
+        }
+    }
+    varies
+}
