@@ -1,0 +1,48 @@
+use crate::{
+    DeviceError, EngineError, GraphError, LowerError, OptimizerError, OptionError, PassError, TensorError, TensorType,
+};
+
+/// Why a session could not be built, or could not do what was asked.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("the session has no optimizer, so it cannot train; give one to `Compiler::optimizer`")]
+    NoOptimizer,
+    #[error(
+        "the model has no loss to train on or to evaluate; add one, such as a cross-entropy, and set it as the loss"
+    )]
+    NoLoss,
+    #[error("weight `{name}` is {expected} but was given as {found}; give a tensor of that type and shape")]
+    WeightMismatch { name: String, expected: Box<TensorType>, found: Box<TensorType> },
+    /// The model is at fault, or an input is missing, unknown or of the wrong type.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
+    #[error(transparent)]
+    Tensor(#[from] TensorError),
+    #[error(transparent)]
+    Options(#[from] OptionError),
+    #[error(transparent)]
+    Optimizer(#[from] OptimizerError),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Pass(PassError),
+    #[error(transparent)]
+    Lower(#[from] LowerError),
+    /// Memory ran out, or a step met a value that it cannot work on, such as a label out of range.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+}
+
+/// A mistake has the same variant whichever layer finds it.
+impl From<PassError> for Error {
+    fn from(error: PassError) -> Self {
+        match error {
+            PassError::NoLoss => Self::NoLoss,
+            PassError::Graph(error) => error.into(),
+            PassError::Optimizer(error) => error.into(),
+            other => Self::Pass(other),
+        }
+    }
+}
