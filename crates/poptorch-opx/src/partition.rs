@@ -1,0 +1,158 @@
+//! How work is cut into blocks on a CPU.
+//!
+//! Whatever changes the order of a sum depends on shapes alone. Only cuts that cannot change a bit look at the number
+//! of threads.
+
+use poptorch_primitive::{AxisKind, Computation, Primitive, Product};
+use poptorch_program::{CpuTarget, Cut, Operand, Partition};
+
+/// Elementwise work on this many elements outweighs handing it to another thread.
+const BLOCK_ELEMENTS: usize = 16 << 10;
+/// The same for the multiply-adds of a product.
+const BLOCK_PRODUCTS: usize = 256 << 10;
+/// The elements in a cache line, which two blocks should not share.
+const LINE: usize = 16;
+/// The most partial results of one reduction.
+const MAX_PARTIALS: usize = 64;
+
+/// The number of parts into which the reduced axes should be cut: many, when few outputs each take a long sum.
+pub(crate) fn reduction_parts(computation: &Computation, inputs: &[Operand]) -> usize {
+    let depth: usize = axes(computation, AxisKind::Reduced).map(|axis| computation.space()[axis].size).product();
+    let outputs = computation.outputs()[0].shape.elements().max(1);
+    let parts = match computation.primitive() {
+        Primitive::Reduce(_) => {
+            let outer = inputs[0].layout.order().iter().copied().find(|&axis| computation.space()[axis].size > 1);
+            let is_outer_kept = outer.is_some_and(|axis| computation.space()[axis].kind == AxisKind::Parallel);
+            let by_work = depth.saturating_mul(outputs) / BLOCK_ELEMENTS;
+            (if is_outer_kept { by_work / outputs } else { by_work }).min(depth / 64)
+        }
+        // Writing and adding a partial result must cost little beside computing it.
+        Primitive::Contraction(contraction) => match contraction.product {
+            Product::Matmul => (depth / 1024).min((32 << 10) / outputs),
+            _ => (depth / 512).min((1 << 20) / outputs),
+        },
+        _ => 1,
+    };
+    1 << parts.clamp(1, MAX_PARTIALS).ilog2()
+}
+
+/// The number of partial results that asking for `parts` gives.
+pub(crate) fn partials(computation: &Computation, inputs: &[Operand], parts: usize) -> usize {
+    Cutter::reduced(computation, inputs, parts).blocks()
+}
+
+pub(crate) fn choose(computation: &Computation, operands: &[Operand], parts: usize, cpu: &CpuTarget) -> Partition {
+    let mut cutter = Cutter::reduced(computation, operands, parts);
+    let positions = computation.space().iter().fold(1_usize, |count, axis| count.saturating_mul(axis.size));
+    let mut outermost: Vec<_> = axes(computation, AxisKind::Reduced).collect();
+    match computation.primitive() {
+        Primitive::Contraction(contraction) => cutter.product(&contraction.product, positions, cpu),
+        Primitive::Reduce(_) => {
+            let blocks = (positions / BLOCK_ELEMENTS).min(MAX_PARTIALS) / cutter.blocks();
+            cutter.spread(&operands[0].layout.order(), AxisKind::Parallel, blocks, LINE);
+        }
+        primitive => {
+            let weight = match primitive {
+                Primitive::Map(map) if map.expr.fits_f32_lanes() => map.expr.nodes().len().div_ceil(6),
+                Primitive::Pool(pool) => pool.windows.iter().map(|window| window.size).fold(1, usize::saturating_mul),
+                _ => 2,
+            };
+            outermost = operands[operands.len() - 1].layout.order().to_vec();
+            let blocks = share(positions.saturating_mul(weight) / BLOCK_ELEMENTS, 4, cpu);
+            cutter.spread(&outermost, AxisKind::Parallel, blocks, LINE);
+        }
+    }
+    Partition::new(cutter.cuts).outermost(&outermost)
+}
+
+fn axes(computation: &Computation, kind: AxisKind) -> impl Iterator<Item = usize> + '_ {
+    (0..computation.space().len()).filter(move |&axis| computation.space()[axis].kind == kind)
+}
+
+/// How many blocks to make of work that is worth `worthwhile`: the same number for each thread, up to `each`.
+fn share(worthwhile: usize, each: usize, cpu: &CpuTarget) -> usize {
+    match worthwhile / cpu.threads {
+        _ if cpu.threads == 1 => 1,
+        0 => worthwhile.max(1),
+        per_thread => per_thread.min(each) * cpu.threads,
+    }
+}
+
+struct Cutter<'a> {
+    computation: &'a Computation,
+    cuts: Vec<Cut>,
+}
+
+impl<'a> Cutter<'a> {
+    fn reduced(computation: &'a Computation, operands: &[Operand], parts: usize) -> Self {
+        let mut cutter =
+            Self { computation, cuts: computation.space().iter().map(|axis| Cut::whole(axis.size)).collect() };
+        let order = match computation.primitive() {
+            Primitive::Reduce(_) => operands[0].layout.order(),
+            _ => (0..cutter.cuts.len()).collect(),
+        };
+        cutter.spread(&order, AxisKind::Reduced, parts, 1);
+        cutter
+    }
+
+    fn blocks(&self) -> usize {
+        self.cuts.iter().map(Cut::parts).product()
+    }
+
+    fn size(&self, axes: &[usize]) -> usize {
+        axes.iter().map(|&axis| self.cuts[axis].size()).product()
+    }
+
+    /// Makes about `parts` parts along those of `order` that are of `kind`, outermost first. Returns how many it made.
+    fn spread(&mut self, order: &[usize], kind: AxisKind, parts: usize, inner_grain: usize) -> usize {
+        let (space, mut made) = (self.computation.space(), 1);
+        let inner = order.iter().rfind(|&&axis| space[axis].size > 1);
+        for axis in order.iter().filter(|&&axis| space[axis].kind == kind) {
+            let (size, wanted) = (space[*axis].size, parts.div_ceil(made));
+            self.cuts[*axis] = Cut::new(size, wanted, if Some(axis) == inner { inner_grain } else { 1 });
+            made *= self.cuts[*axis].parts();
+        }
+        made
+    }
+
+    /// Cuts a product, seen as a stack of matrices, so that its factors are read the fewest times.
+    fn product(&mut self, product: &Product, positions: usize, cpu: &CpuTarget) {
+        let [a, b, ..] = self.computation.inputs() else { unreachable!("a contraction has two factors") };
+        let rank = a.shape.rank();
+        let all_but_channels = || (0..rank).filter(|&axis| axis != 1).collect::<Vec<_>>();
+        let (stack, rows, columns, depth, groups) = match product {
+            Product::Conv(conv) => (vec![], all_but_channels(), 1, b.shape[1..].iter().product(), conv.groups),
+            Product::ConvInputGrad(conv, _) => {
+                (vec![], all_but_channels(), 1, b.shape.with(1, 1).elements() / conv.groups, conv.groups)
+            }
+            Product::ConvFilterGrad(conv) => (vec![], (1..rank).collect(), 0, 1, conv.groups),
+            _ => ((0..rank - 2).collect(), vec![rank - 2], rank - 1, 1, 1),
+        };
+        let worthwhile = positions.saturating_mul(depth) / BLOCK_PRODUCTS;
+        // A second block for each thread lets an early one help a late one, but packs a factor once more.
+        let mut blocks = share(worthwhile, if worthwhile / cpu.threads >= 1024 { 2 } else { 1 }, cpu);
+        let mut least_row_parts = 1;
+        if matches!(product, Product::Conv(_) | Product::ConvInputGrad(..)) {
+            // A block copies its input to pad it, and the copy should stay in cache.
+            let by_cache = (a.shape.elements() * a.dtype.size()).div_ceil((cpu.cache_bytes / 4).max(1));
+            least_row_parts = by_cache.min(self.size(&rows) / 512).max(1);
+            blocks = blocks.max(least_row_parts).next_multiple_of(blocks);
+        }
+        blocks = blocks.div_ceil(self.blocks());
+        blocks = blocks.div_ceil(self.spread(&stack, AxisKind::Parallel, blocks, 1));
+
+        let (height, width) = (self.size(&rows), self.size(&[columns]));
+        let (row_grain, column_grain) = (if rows.len() == 1 { cpu.tile.0 } else { 1 }, cpu.tile.1);
+        let cost = |column_parts: usize| {
+            let tall = Cut::new(height, (blocks / column_parts).max(least_row_parts), row_grain).longest();
+            let wide = Cut::new(width, column_parts, column_grain).longest();
+            // Packing an element of a factor costs about as much as this many multiply-adds.
+            tall * wide + 16 * (tall + wide.min(width / groups))
+        };
+        let column_parts =
+            (1..=blocks).filter(|parts| blocks.is_multiple_of(*parts) && blocks / parts >= least_row_parts);
+        let column_parts = column_parts.min_by_key(|&parts| cost(parts)).unwrap_or(1);
+        self.cuts[columns] = Cut::new(width, column_parts, column_grain);
+        self.spread(&rows, AxisKind::Parallel, blocks.div_ceil(self.cuts[columns].parts()), row_grain);
+    }
+}
