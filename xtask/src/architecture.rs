@@ -16,7 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["poptorch-compiler"],
     &["poptorch-train", "poptorch-fit"],
     &["poptorch-cli", "poptorch-py"],
-    &["xtask"],
+    &["poptorch-tests", "xtask"],
 ];
 
 const MAY_USE_UNSAFE: &[&str] = &["poptorch-kernels", "poptorch-engine"];

@@ -1,0 +1,66 @@
+//! Once its program is compiled, a step allocates nothing on any thread.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use poptorch_compiler::{Mode, Options, Outputs};
+use poptorch_tests::{Classifier, io};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call goes to the system's allocator. The provided methods reallocate and zero through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, SeqCst);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn allocations(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.load(SeqCst);
+    work();
+    ALLOCATIONS.load(SeqCst) - before
+}
+
+fn main() {
+    let models =
+        [("perceptron", Classifier::perceptron(96, 128)), ("convolutional", Classifier::convolutional(12, 16))];
+    for ((name, model), threads) in models.into_iter().flat_map(|model| [(model.clone(), 1), (model, 3)]) {
+        let case = format!("{name}, threads={threads}");
+        let mut session = model.session(Options::default().with_threads(threads));
+        let batches = [model.batch(48, 1), model.batch(5, 2)];
+        let mut outputs = [Outputs::new(), Outputs::new()];
+        let compiling = allocations(|| {
+            for (batch, outputs) in batches.iter().zip(&mut outputs) {
+                session.train(&io(batch)).unwrap();
+                session.infer_into(&io(batch), outputs).unwrap();
+            }
+        });
+        assert!(compiling > 0, "{case}: the counter must see what compiling allocates");
+        let ops = session.profile(Mode::Training, &io(&batches[0])).unwrap();
+        assert!(threads == 1 || ops.iter().any(|op| op.blocks > 1), "{case}: the workers must have work");
+
+        for (batch, outputs) in batches.iter().zip(&mut outputs) {
+            // Waking the workers is part of a step.
+            thread::sleep(Duration::from_millis(5));
+            assert_eq!(allocations(|| session.set_learning_rate(0.001).unwrap()), 0, "{case}: learning rate");
+            assert_eq!(allocations(|| _ = session.train(&io(batch)).unwrap()), 0, "{case}: training");
+            assert_eq!(allocations(|| session.infer_into(&io(batch), outputs).unwrap()), 0, "{case}: inference");
+        }
+        println!("a step allocates nothing: {case} ... ok");
+    }
+}

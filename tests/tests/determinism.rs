@@ -1,0 +1,40 @@
+//! The number of threads changes no bit of a result.
+
+use poptorch_compiler::{AdamW, Mode, Optimizer, Options, Sgd};
+use poptorch_tests::{Classifier, io};
+
+/// Trains on full batches and a short one, then infers.
+fn assert_same_bits(model: &Classifier, optimizer: Optimizer, rows: [usize; 3]) {
+    let batches: Vec<_> = rows.into_iter().zip(0..).map(|(rows, seed)| model.batch(rows, seed)).collect();
+    let [alone, shared @ ..] = [1, 2, 3].map(|threads| {
+        let mut session = model.session_with(optimizer.clone(), Options::default().with_threads(threads));
+        let first = session.weights();
+        let ops = session.profile(Mode::Training, &io(&batches[0])).unwrap();
+        let shared_ops = ops.iter().filter(|op| op.blocks > 1).count();
+        assert!(threads == 1 || shared_ops >= 5, "the model must be large enough to share: {ops:#?}");
+        let losses: Vec<_> = batches[1..].iter().map(|batch| session.train(&io(batch)).unwrap()).collect();
+        assert!(losses.iter().all(|loss| loss.is_finite()));
+        assert_ne!(session.weights()["head.weight"], first["head.weight"]);
+        (losses, session.weights(), session.infer(&io(&batches[0])).unwrap())
+    });
+    for (threads, (losses, weights, outputs)) in (2..).zip(shared) {
+        assert_eq!(losses, alone.0, "{threads} threads");
+        weights.iter().for_each(|(name, value)| assert_eq!(*value, alone.1[name], "{name} on {threads} threads"));
+        assert_eq!(outputs, alone.2, "{threads} threads");
+    }
+}
+
+#[test]
+fn a_perceptron_trains_to_the_same_bits() {
+    assert_same_bits(&Classifier::perceptron(300, 200), AdamW::new(0.01).into(), [128, 128, 37]);
+}
+
+#[test]
+fn a_deep_batch_trains_to_the_same_bits() {
+    assert_same_bits(&Classifier::perceptron(20, 24), Sgd::new(0.1).into(), [4096, 4096, 1001]);
+}
+
+#[test]
+fn a_convolutional_net_trains_to_the_same_bits() {
+    assert_same_bits(&Classifier::convolutional(16, 16), Sgd::new(0.05).momentum(0.9).into(), [32, 32, 7]);
+}
