@@ -29,6 +29,8 @@ mod ops;
 mod proto;
 mod save;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub use error::{ModelProblem, OnnxError, Unsupported};

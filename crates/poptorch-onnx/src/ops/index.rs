@@ -57,8 +57,8 @@ pub(super) fn split(n: &mut Node) -> Outputs {
 }
 
 pub(super) fn pad(n: &mut Node) -> Outputs {
-    let ([mut x], pads) = (n.operands()?, n.list("pads", 1, 11)?);
-    let mut pads = n.given("pads", pads)?;
+    let ([x], pads) = (n.operands()?, n.list("pads", 1, 11)?);
+    let pads = n.given("pads", pads)?;
     n.choice("mode", &["constant"])?;
     let fill = match n.opset {
         ..11 => n.float("value")?.map(|value| n.scalar(value, x)).transpose()?,
@@ -68,24 +68,24 @@ pub(super) fn pad(n: &mut Node) -> Outputs {
         n.refuse("the input `axes`");
         return Ok(vec![x]);
     }
-    if !n.graph().constant(pads).is_some_and(|pads| pads.scalars().all(|pad| pad.to_i128() >= 0)) {
-        (x, pads) = crop(n, x, pads)?;
+    if n.graph().constant(pads).is_some_and(|pads| pads.scalars().all(|pad| pad.to_i128() >= 0)) {
+        return one(surround(n, x, pads, fill));
     }
-    let padded = n.pad(x, pads)?;
-    let Some(fill) = fill.filter(|&fill| !n.is_zero(fill)) else { return Ok(vec![padded]) };
-    let (mark, shape) = (n.constant(Tensor::scalar(DType::Bool, true)), n.shape(x)?);
-    let marks = n.expand(mark, shape)?;
-    let is_inside = n.pad(marks, pads)?;
-    one(n.select(is_inside, padded, fill))
-}
-
-/// `x` without what negative `pads` take away, and the pads that are left.
-fn crop(n: &mut Node, x: TensorId, pads: TensorId) -> Result<(TensorId, TensorId)> {
+    // Negative pads crop. That comes last, as they may take away more than `x` has.
     let added = with_number(n, Builder::max, pads, 0.0)?;
-    let removed = n.sub(added, pads)?;
+    let (padded, removed) = (surround(n, x, added, fill)?, n.sub(added, pads)?);
     let sides = n.reshape(removed, [2, -1])?;
     let [first, second] = [0_i64, 1].map(|side| n.constant(Tensor::scalar(DType::I64, side)));
-    let (starts, after, shape) = (n.gather(sides, first, 0)?, n.gather(sides, second, 0)?, n.shape(x)?);
+    let (starts, after, shape) = (n.gather(sides, first, 0)?, n.gather(sides, second, 0)?, n.shape(padded)?);
     let ends = n.sub(shape, after)?;
-    Ok((n.slice(x, starts, ends, [], [])?, added))
+    one(n.slice(padded, starts, ends, [], []))
+}
+
+fn surround(n: &mut Node, x: TensorId, amounts: TensorId, fill: Option<TensorId>) -> Result<TensorId> {
+    let padded = n.pad(x, amounts)?;
+    let Some(fill) = fill.filter(|&fill| !n.is_zero(fill)) else { return Ok(padded) };
+    let (mark, shape) = (n.constant(Tensor::scalar(DType::Bool, true)), n.shape(x)?);
+    let marks = n.expand(mark, shape)?;
+    let is_inside = n.pad(marks, amounts)?;
+    Ok(n.select(is_inside, padded, fill)?)
 }

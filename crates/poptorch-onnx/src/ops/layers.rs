@@ -16,6 +16,10 @@ pub(super) fn gemm(n: &mut Node) -> Outputs {
     if n.flag("transB")? {
         gemm = gemm.transpose_b();
     }
+    if n.opset >= 29 && n.known_shape(a).is_some_and(|shape| shape.len() != 2) {
+        n.refuse("a first factor that is not a matrix");
+        return Ok(vec![a]);
+    }
     one(n.gemm(a, b, c, gemm))
 }
 

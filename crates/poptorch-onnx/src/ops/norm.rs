@@ -57,5 +57,14 @@ pub(super) fn layer_norm(n: &mut Node) -> Outputs {
     }
     let normal = n.cast_like(normal, x)?;
     let scaled = n.mul(normal, scale)?;
-    one(bias.map_or(Ok(scaled), |bias| n.add(scaled, bias)))
+    let y = bias.map_or(Ok(scaled), |bias| n.add(scaled, bias))?;
+    if !n.is_read(1) && !n.is_read(2) {
+        return Ok(vec![y]);
+    }
+    // The statistics keep the normalised axes, with size 1.
+    let shape = n.shape(x)?;
+    let (outer, inner) = (n.slice(shape, [0], [axis], [], [])?, n.slice(shape, [axis], [i64::MAX], [], [])?);
+    let ones = with_number(n, Builder::pow, inner, 0.0)?;
+    let (kept, inverse) = (n.concat(&[outer, ones], 0)?, n.reciprocal(deviation)?);
+    Ok(vec![y, n.reshape(mean, kept)?, n.reshape(inverse, kept)?])
 }

@@ -28,14 +28,14 @@ impl Weights {
         let signature = Signature::of(model.main());
         let is_torchscript = model.producer_name() == "pytorch" && model.main().metadata_props.is_empty();
         untie::copy_aliases(model, is_torchscript);
-        let owners = untie::split_shared(model, signature.as_ref());
+        let ownership = untie::split_shared(model, signature.as_ref());
 
         let graph = model.main();
         let (uses, shape_sources) = (uses::uses(graph), uses::shape_sources(graph));
         let infos: HashMap<_, _> = graph.value_info.iter().map(|info| (info.name(), &**info)).collect();
         let role = |tensor: &TensorProto| {
             let name = tensor.name();
-            let (owner, uses) = (owners.get(name)?, uses.get(name)?);
+            let (owner, uses) = (ownership.owners.get(name)?, uses.get(name)?);
             match &signature {
                 _ if shape_sources.contains(name) => None,
                 _ if uses.iter().any(|at| at.purpose == Purpose::Statistic) => Some(Role::Buffer),
@@ -44,7 +44,7 @@ impl Weights {
             }
         };
         let roles = graph.initializer.iter().filter_map(|tensor| Some((tensor.name().into(), role(tensor)?))).collect();
-        let warnings = warnings::find(graph, signature.as_ref(), &roles, &owners);
+        let warnings = warnings::find(graph, signature.as_ref(), &roles, &ownership);
         Self { roles, warnings }
     }
 

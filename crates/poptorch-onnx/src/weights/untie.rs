@@ -30,9 +30,8 @@ pub(super) enum Owner {
 /// `is_torchscript` says that the exporter was TorchScript's, which merges tensors in just that way.
 pub(super) fn copy_aliases(model: &mut ModelProto, is_torchscript: bool) {
     let graph = model.main();
-    let (uses, floats) = (uses(graph), floats(graph));
+    let (uses, mut sources) = (uses(graph), floats(graph));
     let (mut copies, mut replaced) = (Vec::new(), HashSet::new());
-    let mut sources: HashMap<_, _> = floats.clone();
     for (at, node) in graph.node.iter().enumerate().filter(|(_, node)| node.op_type() == "Identity") {
         let ([from], [to]) = (&node.input[..], &node.output[..]) else { continue };
         let Some(&source) = sources.get(from.as_str()) else { continue };
@@ -50,17 +49,27 @@ pub(super) fn copy_aliases(model: &mut ModelProto, is_torchscript: bool) {
     add_initializers(model, copies);
 }
 
-/// Splits each initializer that has several owners. Returns the owner of every float initializer that is read.
-pub(super) fn split_shared(model: &mut ModelProto, signature: Option<&Signature>) -> HashMap<String, Owner> {
+/// What [`split_shared`] found.
+#[derive(Default)]
+pub(super) struct Ownership {
+    /// The owner of every float initializer that is read.
+    pub(super) owners: HashMap<String, Owner>,
+    /// The copies that were made for a layer although the layers might have been meant to share.
+    pub(super) guessed: Vec<String>,
+}
+
+/// Splits each initializer that has several owners.
+pub(super) fn split_shared(model: &mut ModelProto, signature: Option<&Signature>) -> Ownership {
     let graph = model.main();
     let (uses, floats) = (uses(graph), floats(graph));
     let nodes_outputs = graph.node.iter().flat_map(|node| &node.output).cloned();
     let declared = graph.initializer.iter().map(|tensor| tensor.name()).chain(graph.input.iter().map(|at| at.name()));
     let mut taken: HashSet<_> = declared.map(String::from).chain(nodes_outputs).collect();
-    let (mut owners, mut copies, mut rewired) = (HashMap::new(), Vec::new(), Vec::new());
+    let (mut found, mut copies, mut rewired) = (Ownership::default(), Vec::new(), Vec::new());
     for tensor in graph.initializer.iter().filter(|tensor| tensor.is_float()) {
         let Some(uses) = uses.get(tensor.name()) else { continue };
-        let may_be_merged = uses.len() > 1 && is_uniform(tensor);
+        let only_layers_read_it = uses.iter().all(|at| at.purpose != Purpose::Operand);
+        let may_be_merged = uses.len() > 1 && only_layers_read_it && is_uniform(tensor);
         let mut groups: Vec<(Owner, Vec<Use>)> = Vec::new();
         for &at in uses {
             let node = &graph.node[at.node];
@@ -79,20 +88,23 @@ pub(super) fn split_shared(model: &mut ModelProto, signature: Option<&Signature>
             _ if *owner == Owner::Constant || group[0].purpose == Purpose::Statistic => 3,
             _ => 2,
         });
-        owners.insert(tensor.name().into(), groups[0].0.clone());
+        found.owners.insert(tensor.name().into(), groups[0].0.clone());
         for (owner, group) in groups.into_iter().skip(1).filter(|(owner, _)| *owner != Owner::Shared) {
             let wanted = if let Owner::Named(name) = &owner { name } else { tensor.name() };
             let name = claim(&mut taken, wanted);
             copies.push(renamed(tensor, &name));
             rewired.extend(group.into_iter().map(|at| (at, name.clone())));
-            owners.insert(name, owner);
+            if matches!(owner, Owner::Layer { .. }) {
+                found.guessed.push(name.clone());
+            }
+            found.owners.insert(name, owner);
         }
     }
     for (at, name) in rewired {
         model.main_mut().node[at.node].input[at.input] = name;
     }
     add_initializers(model, copies);
-    owners
+    found
 }
 
 type Floats<'a> = HashMap<&'a str, &'a Lossless<TensorProto>>;

@@ -6,7 +6,7 @@ use poptorch_ir::Role;
 
 use super::is_layer_parameter;
 use super::torch::{Kind, Signature};
-use super::untie::Owner;
+use super::untie::{Owner, Ownership};
 use super::uses::{is_uniform, uses};
 use crate::proto::{GraphProto, TensorProto};
 
@@ -16,7 +16,7 @@ pub(super) fn find(
     graph: &GraphProto,
     signature: Option<&Signature>,
     roles: &HashMap<String, Role>,
-    owners: &HashMap<String, Owner>,
+    ownership: &Ownership,
 ) -> Vec<String> {
     let uses = uses(graph);
     let weights = || graph.initializer.iter().filter(|tensor| roles.get(tensor.name()) == Some(&Role::Weight));
@@ -33,10 +33,11 @@ pub(super) fn find(
     let may_be_merged = |tensor: &TensorProto| {
         let uses = &uses[tensor.name()];
         let is_aliased = uses.iter().any(|at| graph.node[at.node].op_type() == "Identity");
-        let is_recorded = matches!(owners[tensor.name()], Owner::Named(_));
+        let is_recorded = matches!(ownership.owners[tensor.name()], Owner::Named(_));
         uses.len() > 1 && !is_recorded && (is_aliased || is_uniform(tensor))
     };
     let shared = weights().filter(|tensor| may_be_merged(tensor)).map(|tensor| tensor.name()).collect();
+    let split = weights().map(|tensor| tensor.name()).filter(|name| ownership.guessed.iter().any(|copy| copy == name));
 
     let may_be_fixed = |name: &&str| {
         let is_conventional = ["weight", "bias", "kernel"].iter().any(|word| name.to_lowercase().contains(word));
@@ -51,6 +52,8 @@ pub(super) fn find(
             .map(|warning| format!("{warning}; to train them as they are, {EXPORT_UNOPTIMISED}")),
         warn(shared, "several nodes share a weight, which is trained as one but may be several that were equal")
             .map(|warning| format!("{warning}; if so, {EXPORT_UNOPTIMISED}")),
+        warn(split.collect(), "layers that share one constant tensor in the file now each train a copy of it")
+            .map(|warning| format!("{warning}; if they are meant to share it, {EXPORT_UNOPTIMISED}")),
         warn(doubtful, "the file does not say whether some tensors are parameters, and they are trained")
             .map(|warning| format!("{warning}; freeze any that should stay fixed")),
         warn(nodes("Dropout").map(|node| node.title()).collect(), "dropout is not applied in training")

@@ -1,0 +1,96 @@
+use std::fs;
+
+use prost::encoding::{fixed32, string, uint64};
+
+use super::files::with_external_data;
+use super::*;
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = entries.collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn unknown_fields_survive_at_every_level() {
+    fn mark(message: &mut impl Message, text: &str) -> Vec<u8> {
+        let mut fields = Vec::new();
+        string::encode(900, &text.to_owned(), &mut fields);
+        uint64::encode(901, &u64::MAX, &mut fields);
+        fixed32::encode(902, &7, &mut fields);
+        message.merge(&fields[..]).unwrap();
+        fields
+    }
+    let mut model = Model::new(13).input("x", "2").initializer("w", &filled(&[2], 1.0)).node("y = Mul(x,w)");
+    let marks = [
+        mark(&mut model.0, "model"),
+        mark(model.0.graph.as_mut().unwrap(), "graph"),
+        mark(&mut model.0.main_mut().node[0], "node"),
+        mark(&mut model.0.main_mut().initializer[0], "weight"),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.onnx");
+    model.open().save(&path, [("w", &filled(&[2], 5.0))]).unwrap();
+    let saved = fs::read(&path).unwrap();
+    assert!(marks.iter().all(|mark| saved.windows(mark.len()).any(|bytes| bytes == mark)));
+    assert_eq!(run(&load(&path).unwrap(), &filled(&[2], 2.0)), filled(&[2], 10.0));
+}
+
+#[test]
+fn saving_beside_or_over_the_input_spoils_neither() {
+    let folder = tempfile::tempdir().unwrap();
+    let (data, beside) = (folder.path().join("model.onnx.data"), folder.path().join("new.onnx"));
+    fs::write(&data, filled(&[2], 3.0).bytes()).unwrap();
+    let original = with_external_data(&[("location", "model.onnx.data")]).write(folder.path());
+    let weight_in = |path: &Path| run(&load(path).unwrap(), &filled(&[2], 1.0));
+
+    let model = OnnxModel::open(&original).unwrap();
+    model.save(&beside, []).unwrap();
+    assert_eq!(weight_in(&original), filled(&[2], 3.0));
+    model.save(&original, [("w", &filled(&[2], 4.0))]).unwrap();
+    fs::remove_file(data).unwrap();
+    assert_eq!([weight_in(&beside), weight_in(&original)], [filled(&[2], 3.0), filled(&[2], 4.0)]);
+    assert_eq!(names_in(folder.path()), ["model.onnx", "new.onnx"]);
+}
+
+#[test]
+fn a_model_over_the_limit_gets_a_data_file_of_its_own() {
+    let typed = TensorProto { float_data: vec![2.0; 300], ..described("a", DType::F32, &[300]) };
+    let model = Model::new(13).input("x", "1").stored(typed).initializer("b", &filled(&[300], 3.0));
+    let model = model.initializer("c", &filled(&[1], 4.0)).node("y = Sum(x,a,b,c)").open();
+    let folder = tempfile::tempdir().unwrap();
+    let (path, older) = (folder.path().join("big.onnx"), folder.path().join("big.onnx.data"));
+    fs::write(&older, "another model's").unwrap();
+    crate::save::write(model.proto.clone(), &path, 1000).unwrap();
+    assert!(fs::metadata(&path).unwrap().len() < 1000);
+    assert_eq!(run(&load(&path).unwrap(), &filled(&[1], 1.0)), filled(&[300], 10.0));
+    assert_eq!(fs::read(older).unwrap(), b"another model's");
+    assert_eq!(names_in(folder.path()), ["big.onnx", "big.onnx.1.data", "big.onnx.data"]);
+}
+
+#[test]
+fn wrong_weights_write_nothing() {
+    let model = Model::new(13).input("x", "2").initializer("w", &filled(&[2], 1.0)).node("y = Mul(x,w)").open();
+    let folder = tempfile::tempdir().unwrap();
+    for (file, name, value, expected) in [
+        ("new.onnx", "v", filled(&[2], 0.0), "no weight or buffer named `v`"),
+        ("new.onnx", "w", filled(&[3], 0.0), "`w` is f32[3] but the model holds f32[2]"),
+        ("gone/new.onnx", "w", filled(&[2], 0.0), "does not exist"),
+    ] {
+        let error = model.save(folder.path().join(file), [(name, &value)]).unwrap_err();
+        assert_mentions(&error.to_string(), &["new.onnx", expected]);
+    }
+    assert!(names_in(folder.path()).is_empty());
+}
+
+#[test]
+fn batch_norms_are_saved_in_inference_mode() {
+    let model = Model::new(15).input("x", "1,1").initializer("one", &filled(&[1], 1.0));
+    let model = model.initializer("mean", &filled(&[1], 0.0)).initializer("var", &filled(&[1], 1.0));
+    let model = model.node("y,m,v = BatchNormalization(x,one,one,mean,var) training_mode=1 epsilon=0.0");
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.onnx");
+    model.open().save(&path, [("mean", &filled(&[1], 3.0)), ("var", &filled(&[1], 4.0))]).unwrap();
+    assert_eq!(run(&load(&path).unwrap(), &filled(&[1, 1], 7.0)), filled(&[1, 1], 3.0));
+}
