@@ -120,6 +120,25 @@ impl<'a> Emitter<'a> {
         self.single(Reduce::new(reduction, axes, expr), &inputs)
     }
 
+    /// The mean of an elementwise function of `inputs`, in the type of the first. The reduced axes stay, with size 1.
+    pub(crate) fn mean<const N: usize>(
+        &mut self,
+        axes: &[usize],
+        inputs: [TensorId; N],
+        f: impl FnOnce([Term; N]) -> Term,
+    ) -> Emitted {
+        let (shape, dtype) = (self.common_shape(&inputs)?, self.dtype(inputs[0]));
+        let total = self.reduce(Reduction::Sum, axes, inputs, |args| f(args).cast(counting_type(dtype)))?;
+        let count: f64 = axes.iter().map(|&axis| shape[axis] as f64).product();
+        self.map([total], |[total]| (total / count).cast(dtype))
+    }
+
+    /// `x` divided by a number of elements.
+    pub(crate) fn share(&mut self, x: TensorId, count: f64) -> Emitted {
+        let dtype = self.dtype(x);
+        self.map([x], |[x]| (x.cast(counting_type(dtype)) / count).cast(dtype))
+    }
+
     pub(crate) fn sum(&mut self, x: TensorId, axes: &[usize]) -> Emitted {
         if axes.is_empty() { Ok(x) } else { self.reduce(Reduction::Sum, axes, [x], |[x]| x) }
     }
@@ -140,6 +159,15 @@ impl<'a> Emitter<'a> {
 
     fn common_shape(&self, inputs: &[TensorId]) -> Result<Shape, OpError> {
         inputs.iter().try_fold(Shape::default(), |shape, &input| broadcast_shapes(&shape, &self.ty(input).shape))
+    }
+}
+
+/// The type for a count or a total of values of `dtype`, which may be too narrow for one even if their mean fits.
+pub(crate) fn counting_type(dtype: DType) -> DType {
+    match dtype {
+        _ if dtype.is_float() && dtype.size() < 4 => DType::F32,
+        _ if dtype.is_integer() && dtype.size() < 8 => DType::I64,
+        _ => dtype,
     }
 }
 

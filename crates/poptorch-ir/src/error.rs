@@ -19,7 +19,10 @@ pub enum GraphError {
     MissingInput { name: String, expected: String },
     #[error("input `{name}` is {found} but the model takes {expected}; {cure}")]
     InputMismatch { name: String, expected: String, found: Box<TensorType>, cure: &'static str },
-    #[error("`{dimension}` is {} in input `{}` but {} in input `{}`; they must agree", .first.1, .first.0, .second.1, .second.0)]
+    #[error(
+        "`{dimension}` is {} in input `{}` but {} in input `{}`; they must agree",
+        .first.1, .first.0, .second.1, .second.0
+    )]
     DimensionConflict { dimension: String, first: (String, usize), second: (String, usize) },
     #[error("the loss {tensor} must be a single float; reduce it with a mean or a sum")]
     Loss { tensor: String },

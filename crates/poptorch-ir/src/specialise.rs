@@ -7,7 +7,7 @@ use poptorch_tensor::{Tensor, TensorType};
 use crate::node::Tensors;
 use crate::{Builder, Dim, Graph, GraphError, Input, NodeKind, Op, OpError, Rewriter, TensorId};
 
-/// A folded constant may be this large, or as large as its operands. Beyond that, computing it is cheaper than keeping it.
+/// A folded constant may be this large, or as large as its operands. A larger one is cheaper to compute than keep.
 const FOLDED_ELEMENTS: usize = 1 << 16;
 
 impl Graph {

@@ -3,7 +3,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use poptorch_primitive::{Term, UnaryOp};
+use poptorch_primitive::{PrimitiveError, Term, UnaryOp};
+use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Kind, Rules};
@@ -14,7 +15,8 @@ use crate::{Builder, GraphError, TensorId};
 /// `dy`, a gradient for each operand in turn. Operands beyond the list, and those given `None`, have none.
 macro_rules! elementwise {
     ($y:ident, $dy:ident; $(
-        $(#[$doc:meta])* $Op:ident $method:ident ($($x:ident),* $(; $($attribute:ident),*)?) => $value:expr, [$($slope:expr),*];
+        $(#[$doc:meta])* $Op:ident $method:ident ($($x:ident),* $(; $($attribute:ident),*)?)
+            => $value:expr, [$($slope:expr),*];
     )*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -47,6 +49,7 @@ macro_rules! elementwise {
                         $value
                     }
                 )*};
+                self.check_fractions(cx.dtype(inputs[0]))?;
                 cx.map_terms(inputs, &[value])
             }
 
@@ -97,12 +100,16 @@ elementwise! { y, dy;
     /// The opposite of a boolean.
     Not not(x) => x.unary(UnaryOp::Not), [];
     /// `a` where `condition` is true, else `b`.
-    Select select(condition, a, b) => condition.select(a, b), [None, condition.select(dy, 0.0), condition.select(0.0, dy)];
-    /// `min(max(x, low), high)`.
+    Select select(condition, a, b) => condition.select(a, b), [
+        None,
+        condition.select(dy, 0.0),
+        condition.select(0.0, dy)
+    ];
+    /// `min(max(x, low), high)`. At a bound `x` has no gradient, as in PyTorch's `hardtanh` and `relu6`.
     Clip clip(x, low, high) => x.max(low).min(high), [
-        low.less_equal(&x).and(x.less_equal(&high)).select(dy, 0.0),
-        x.less(&low).and(low.less(&high)).select(dy, 0.0),
-        high.less(&x).or(high.less(&low)).select(dy, 0.0)
+        low.less(y).and(y.less(&high)).select(dy, 0.0),
+        x.less_equal(&low).and(low.less(&high)).select(dy, 0.0),
+        high.less_equal(y).select(dy, 0.0)
     ];
     /// `-x`.
     Neg neg(x) => x.neg(), [dy.neg()];
@@ -131,7 +138,10 @@ elementwise! { y, dy;
     /// `max(x, 0)`.
     Relu relu(x) => x.max(0.0), [y.less_equal(0.0).select(0.0, dy)];
     /// `x` where it is positive, else `slope * x`.
-    LeakyRelu leaky_relu(x; slope) => positive(&x).select(&x, &x * slope), [positive(&x).select(dy, dy * slope)];
+    LeakyRelu leaky_relu(x; slope) => positive(&x).select(&x, &x * slope), [
+        // The output has the input's sign, and reading it spares storing the input.
+        positive(if slope >= 0.0 { y } else { &x }).select(dy, dy * slope)
+    ];
     /// `x` where it is positive, else `slope * x`, with a slope that can be trained.
     Prelu prelu(x, slope) => positive(&x).select(&x, &x * slope), [
         positive(&x).select(dy, dy * &slope),
@@ -157,6 +167,17 @@ elementwise! { y, dy;
         let inner_slope = (&x * &x * (3.0 * GELU_CUBIC) + 1.0) * SQRT_2_OVER_PI;
         dy * 0.5 * (&curve + 1.0 + &x * (1.0 - &curve * &curve) * inner_slope)
     }];
+}
+
+impl Elementwise {
+    /// These use only arithmetic that integers have too, and on integers would round it to nonsense.
+    fn check_fractions(&self, found: DType) -> Result<(), PrimitiveError> {
+        use Elementwise::{HardSigmoid, HardSwish, LeakyRelu, Reciprocal};
+        if matches!(self, HardSigmoid { .. } | HardSwish {} | LeakyRelu { .. } | Reciprocal {}) && !found.is_float() {
+            return Err(PrimitiveError::ElementType { what: "the operand", expected: "a float", found });
+        }
+        Ok(())
+    }
 }
 
 const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;

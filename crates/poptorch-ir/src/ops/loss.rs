@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elementwise::{sigmoid, softplus, times_sign};
 use super::{Backward, Expansion, Gradient, Rules, one};
-use crate::emit::{Emitter, axis_of, check_shape, exactly};
+use crate::emit::{Emitter, axis_of, check_shape, counting_type, exactly};
 use crate::{Builder, GraphError, OpError, TensorId};
 
 /// The label of a row that takes no part in the loss, as in PyTorch.
@@ -59,7 +59,7 @@ struct Rows {
 impl ClassLoss {
     fn rows(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Result<Rows, OpError> {
         let [scores, labels] = exactly(inputs)?;
-        let (shape, dtype) = (cx.shape(scores), cx.dtype(scores));
+        let (shape, dtype) = (cx.shape(scores), counting_type(cx.dtype(scores)));
         let (classes, outer) = (shape[axis_of(1, shape.rank())?], super::norm::all_but_channels(shape.rank()));
         let positions: Shape = outer.iter().map(|&axis| shape[axis]).collect();
         check_shape("the labels", &cx.shape(labels), &positions)?;
@@ -78,15 +78,17 @@ impl ClassLoss {
 impl Rules for ClassLoss {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let rows = self.rows(cx, inputs)?;
-        let total = cx.sum(rows.losses, &[0])?;
-        let mean = cx.map([total, rows.count], |[total, count]| total / count)?;
+        let (dtype, wide) = (cx.dtype(rows.losses), cx.dtype(rows.count));
+        let total = cx.reduce(Reduction::Sum, &[0], [rows.losses], |[loss]| loss.cast(wide))?;
+        let mean = cx.map([total, rows.count], |[total, count]| (total / count).cast(dtype))?;
         one(cx.reshape(mean, &[]))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let (rows, last) = (self.rows(cx, at.inputs)?, cx.shape(at.x()).rank() - 1);
+        let (dtype, wide) = (cx.dtype(at.dy), cx.dtype(rows.count));
         // With every row ignored the loss is NaN, as in PyTorch, but the gradient is zero.
-        let weight = cx.map([at.dy, rows.count], |[dy, count]| dy / count.max(1.0))?;
+        let weight = cx.map([at.dy, rows.count], |[dy, count]| (dy.cast(wide) / count.max(1.0)).cast(dtype))?;
         let classes_last = cx.map([rows.slopes, weight], |[slope, weight]| slope * weight)?;
         cx.transpose(classes_last, [0, last].into_iter().chain(1..last).collect()).map(Some)
     }
@@ -112,12 +114,11 @@ impl Rules for ValueLoss {
         let shape = cx.shape(x);
         check_shape("the targets", &cx.shape(target), &shape)?;
         let axes: Shape = (0..shape.rank()).collect();
-        let total = cx.reduce(Reduction::Sum, &axes, [x, target], |[x, target]| match self.penalty {
+        let mean = cx.mean(&axes, [x, target], |[x, target]| match self.penalty {
             Penalty::Squared => (&x - &target) * (&x - &target),
             Penalty::Absolute => (x - target).abs(),
             Penalty::Logistic => softplus(&x) - x * target,
         })?;
-        let mean = cx.map([total], |[total]| total / shape.elements() as f64)?;
         one(cx.reshape(mean, &[]))
     }
 
@@ -125,7 +126,7 @@ impl Rules for ValueLoss {
         let [x, target] = exactly(at.inputs)?;
         let sign = if at.input == 0 { 1.0 } else { -1.0 };
         let count = cx.shape(x).elements() as f64;
-        let weight = cx.map([at.dy], |[dy]| dy / (count * sign))?;
+        let weight = cx.share(at.dy, count * sign)?;
         let gradient = cx.map([x, target, weight], |[x, target, weight]| match self.penalty {
             Penalty::Squared => (x - target) * 2.0 * weight,
             Penalty::Absolute => times_sign(&weight, &(x - target)),

@@ -157,11 +157,9 @@ pub(crate) struct BatchNormTraining(BatchNorm);
 fn batch_statistics(cx: &mut Emitter, x: TensorId) -> Result<(f64, TensorId, TensorId), OpError> {
     let shape = cx.shape(x);
     let (axes, count) = (all_but_channels(shape.rank()), shape.with(1, 1).elements() as f64);
-    let sum = cx.sum(x, &axes)?;
-    let mean = cx.map([sum], |[sum]| sum / count)?;
+    let mean = cx.mean(&axes, [x], |[x]| x)?;
     // A second pass, because the mean of squares less the squared mean cancels badly.
-    let squares = cx.reduce(Reduction::Sum, &axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?;
-    Ok((count, mean, cx.map([squares], |[squares]| squares / count)?))
+    Ok((count, mean, cx.mean(&axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?))
 }
 
 impl Rules for BatchNormTraining {
@@ -191,9 +189,8 @@ impl Rules for BatchNormTraining {
         let gradient = match at.input {
             0 => {
                 let gain = norm.gain(cx, scale)?;
-                let shift = cx.map([of_bias], |[of_bias]| of_bias / count)?;
-                let tilt =
-                    cx.map([of_scale, norm.inverse_deviation], |[of_scale, inverse]| of_scale * inverse / count)?;
+                let (shift, slope) = (cx.share(of_bias, count)?, cx.share(of_scale, count)?);
+                let tilt = cx.map([slope, norm.inverse_deviation], |[slope, inverse]| slope * inverse)?;
                 let operands = [at.dy, x, mean, shift, tilt, gain];
                 cx.map(operands, |[dy, x, mean, shift, tilt, gain]| (dy - shift - (x - mean) * tilt) * gain)?
             }

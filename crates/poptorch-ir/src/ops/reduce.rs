@@ -23,7 +23,12 @@ macro_rules! reductions {
     ($($what:literal $method:ident $Statistic:ident,)*) => {
         impl Builder {$(
             #[doc = concat!($what, " along `axes`, or along all axes if there are none.")]
-            pub fn $method(&mut self, x: TensorId, axes: impl Into<Ints>, reduced: ReducedAxes) -> Result<TensorId, GraphError> {
+            pub fn $method(
+                &mut self,
+                x: TensorId,
+                axes: impl Into<Ints>,
+                reduced: ReducedAxes,
+            ) -> Result<TensorId, GraphError> {
                 let axes = self.ints(axes)?;
                 self.apply(Reduce { statistic: Statistic::$Statistic, reduced }, &[x, axes])
             }
@@ -69,13 +74,13 @@ impl Statistic {
     /// The statistic, with the reduced axes kept.
     fn of(self, cx: &mut Emitter, x: TensorId, axes: &[usize]) -> Emitted {
         let reduction = match self {
-            Self::Sum | Self::Mean => Reduction::Sum,
+            Self::Mean => return cx.mean(axes, [x], |[x]| x),
+            Self::Sum => Reduction::Sum,
             Self::Product => Reduction::Product,
             Self::Max => Reduction::Max,
             Self::Min => Reduction::Min,
         };
-        let (total, count) = (cx.reduce(reduction, axes, [x], |[x]| x)?, count(&cx.shape(x), axes));
-        if self == Self::Mean { cx.map([total], |[total]| total / count) } else { Ok(total) }
+        cx.reduce(reduction, axes, [x], |[x]| x)
     }
 
     fn gradient(self, cx: &mut Emitter, at: &Backward, axes: &[usize]) -> Emitted {
@@ -85,7 +90,7 @@ impl Statistic {
         match self {
             Self::Sum => cx.broadcast(dy, &shape),
             Self::Mean => {
-                let share = cx.map([dy], |[dy]| dy / count(&shape, axes))?;
+                let share = cx.share(dy, count(&shape, axes))?;
                 cx.broadcast(share, &shape)
             }
             Self::Max | Self::Min => {
