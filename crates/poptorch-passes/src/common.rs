@@ -60,7 +60,10 @@ mod tests {
             output p %p
             output q %q
             output r %r";
-        check(merge_common, before, expect![[r#"
+        check(
+            merge_common,
+            before,
+            expect![[r#"
             %a = weight f32[2]
             %b = weight f32[2]
             %c = constant f32[2] = [0.0,1.0]
@@ -70,6 +73,7 @@ mod tests {
             output "p" %p
             output "q" %p
             output "r" %r
-        "#]]);
+        "#]],
+        );
     }
 }

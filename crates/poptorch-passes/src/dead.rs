@@ -24,10 +24,14 @@ mod tests {
             %last = buffer f32[2]
             %dead = add %unused %idle
             update %last %x";
-        check(remove_dead, before, expect![[r#"
+        check(
+            remove_dead,
+            before,
+            expect![[r#"
             %x = input f32[2]
             %last = buffer f32[2]
             update %last %x
-        "#]]);
+        "#]],
+        );
     }
 }

@@ -38,7 +38,10 @@ mod tests {
             output y %y
             update %early %a
             update %late %b";
-        check(defer_updates, before, expect![[r#"
+        check(
+            defer_updates,
+            before,
+            expect![[r#"
             %i = input i64[1]
             %early = buffer f32[2]
             %late = buffer f32[2]
@@ -49,6 +52,7 @@ mod tests {
             output "y" %y
             update %early %6
             update %late %b
-        "#]]);
+        "#]],
+        );
     }
 }

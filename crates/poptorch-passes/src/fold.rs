@@ -9,7 +9,7 @@ use crate::PassError;
 use crate::query::{storage, ty, view_chain, view_of};
 use crate::views::add_view;
 
-/// The plain loops take about a millisecond for this many positions or elements. Anything larger is left to the kernels.
+/// The plain loops are slow, so work on more positions or elements than this is left to the kernels.
 const MOST_WORK: usize = 1 << 14;
 
 /// Computes the small primitives whose operands are all constant, and moves operands that hold one value everywhere
@@ -208,13 +208,17 @@ mod tests {
             %z = pow %x %base
             output y %y
             output z %z";
-        check(fold_constants, before, expect![[r#"
+        check(
+            fold_constants,
+            before,
+            expect![[r#"
             %x = input f32[2,2]
             %y = prim.map %x shape=[2,2] expr="(f32) mul(mul(a0,a0),a0)" : f32[2,2]
             %z = prim.map %x shape=[2,2] expr="(f32) pow(a0,4.0:f32)" : f32[2,2]
             output "y" %y
             output "z" %z
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -224,10 +228,14 @@ mod tests {
             %t = transpose %c order=[]
             %y = sqrt %t
             output y %y";
-        check(fold_constants, before, expect![[r#"
+        check(
+            fold_constants,
+            before,
+            expect![[r#"
             %y = constant f32[2,1] = [2.0,3.0]
             output "y" %y
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -241,7 +249,10 @@ mod tests {
             %z = neg %rows
             output y %y
             output z %z";
-        check(fold_constants, before, expect![[r#"
+        check(
+            fold_constants,
+            before,
+            expect![[r#"
             %row = constant f32[2] = [1.0,2.0]
             %rows = prim.view %row broadcast=[1000,2] : f32[1000,2]
             %2 = constant f32[] = [-1.0]
@@ -249,7 +260,8 @@ mod tests {
             %z = prim.map %rows shape=[1000,2] expr="(f32) neg(a0)" : f32[1000,2]
             output "y" %y
             output "z" %z
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]

@@ -70,3 +70,43 @@ fn max_pool_grad(graph: &Graph, tensor: TensorId) -> Option<(&Pool, TensorId, Te
     let (Primitive::PoolGrad(PoolGrad { pool, .. }), &[x, dy]) = made_by(graph, tensor)? else { return None };
     (pool.pooling == Pooling::Max).then_some((pool, x, dy))
 }
+
+#[cfg(test)]
+mod tests {
+    use poptorch_ir::{Builder, Pool};
+    use poptorch_optim::Sgd;
+    use poptorch_tensor::Tensor;
+
+    use crate::Pipeline;
+
+    #[test]
+    fn the_step_is_that_of_the_unfused_graph() {
+        for (case, pool) in [
+            ("plain", Pool::max(&[2])),
+            ("overlapping", Pool::max(&[3]).strides(&[1]).padding(1)),
+            ("overhanging", Pool::max(&[3]).ceil_mode()),
+            ("a window on padding alone", Pool::max(&[2]).padding(2)),
+            ("taps that straddle the input", Pool::max(&[2]).dilations(&[9]).padding(1)),
+            ("average", Pool::average(&[2])),
+        ] {
+            // Whole numbers, so that the order of a sum does not matter.
+            let values = [-3.0_f32, -2.0, 1.0, 1.0, -1.0, 4.0, 0.0, -5.0];
+            let step = |pipeline: Pipeline, has_relu: bool| {
+                let mut g = Builder::new();
+                let x = g.weight("x", Tensor::new([1, 1, 8], &values)?)?;
+                let bias = g.weight("bias", Tensor::new([1], &[1.0_f32])?)?;
+                let y = g.add(x, bias)?;
+                let y = if has_relu { g.relu(y)? } else { y };
+                let pooled = g.pool(y, pool.clone())?;
+                let loss = g.reduce_sum(pooled, [], poptorch_ir::ReducedAxes::Drop)?;
+                g.set_loss(loss)?;
+                Ok::<_, Box<dyn std::error::Error>>(pipeline.run(g.graph(), &[])?.evaluate(&[])?.updates)
+            };
+            let sgd = Pipeline::training(&Sgd::new(1.0).into());
+            for has_relu in [false, true] {
+                let expected = step(sgd.clone().without_fusion(), has_relu).unwrap();
+                assert_eq!(step(sgd.clone(), has_relu).unwrap(), expected, "{case}");
+            }
+        }
+    }
+}

@@ -80,7 +80,10 @@ mod tests {
             %s = add %p %b
             %y = relu %s
             output y %y";
-        check(sink_reshapes, before, expect![[r#"
+        check(
+            sink_reshapes,
+            before,
+            expect![[r#"
             %x = input f32[2,3,4]
             %w = weight f32[4,5]
             %b = weight f32[5]
@@ -92,7 +95,8 @@ mod tests {
             %8 = prim.map %7 shape=[6,5] expr="(f32) max(a0,0.0:f32)" : f32[6,5]
             %y = prim.view %8 reshape=[2,3,5] : f32[2,3,5]
             output "y" %y
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -104,7 +108,10 @@ mod tests {
             %p = matmul %x %w
             %y = add %p %b
             output y %y";
-        check(sink_reshapes, before, expect![[r#"
+        check(
+            sink_reshapes,
+            before,
+            expect![[r#"
             %x = input f32[2,3,4]
             %w = weight f32[4,5]
             %b = weight f32[3,5]
@@ -114,6 +121,7 @@ mod tests {
             %6 = prim.view %b broadcast=[2,3,5] : f32[2,3,5]
             %y = prim.map %p %6 shape=[2,3,5] expr="(f32,f32) add(a0,a1)" : f32[2,3,5]
             output "y" %y
-        "#]]);
+        "#]],
+        );
     }
 }

@@ -80,7 +80,10 @@ mod tests {
             %rest = tanh %read
             output y %rest
             update %w %new";
-        check(schedule, before, expect![[r#"
+        check(
+            schedule,
+            before,
+            expect![[r#"
             %w = weight f32[2,2]
             %t = prim.view %w transpose=[1,0] : f32[2,2]
             %read = prim.map %t shape=[2,2] expr="(f32) exp(a0)" : f32[2,2]
@@ -88,7 +91,8 @@ mod tests {
             %rest = prim.map %read shape=[2,2] expr="(f32) tanh(a0)" : f32[2,2]
             output "y" %rest
             update %w %new
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -101,7 +105,10 @@ mod tests {
             %z = abs %y
             output z %z
             update %w %new";
-        check(schedule, before, expect![[r#"
+        check(
+            schedule,
+            before,
+            expect![[r#"
             %w = weight f32[2]
             %x = input i32[2]
             %y = prim.map %x %x shape=[2] expr="(i32,i32) div(a0,a1)" : i32[2]
@@ -109,7 +116,8 @@ mod tests {
             %z = prim.map %y shape=[2] expr="(i32) abs(a0)" : i32[2]
             output "z" %z
             update %w %new
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -121,13 +129,17 @@ mod tests {
             %q = sub %a %b
             update %a %p
             update %b %q";
-        check(schedule, before, expect![[r#"
+        check(
+            schedule,
+            before,
+            expect![[r#"
             %a = weight f32[2]
             %b = weight f32[2]
             %p = prim.map %a %b shape=[2] expr="(f32,f32) add(a0,a1)" : f32[2]
             %q = prim.map %a %b shape=[2] expr="(f32,f32) sub(a0,a1)" : f32[2]
             update %a %p
             update %b %q
-        "#]]);
+        "#]],
+        );
     }
 }

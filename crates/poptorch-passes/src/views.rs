@@ -86,14 +86,18 @@ mod tests {
             %g = prim.view %f broadcast=[6,5,24]
             output b %b
             output g %g";
-        check(simplify_views, before, expect![[r#"
+        check(
+            simplify_views,
+            before,
+            expect![[r#"
             %x = input f32[2,3,4]
             %b = prim.view %x transpose=[2,1,0] : f32[4,3,2]
             %e = prim.view %x reshape=[1,24] : f32[1,24]
             %g = prim.view %e broadcast=[6,5,24] : f32[6,5,24]
             output "b" %b
             output "g" %g
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -105,13 +109,17 @@ mod tests {
             %p = matmul %xt %dy @fc
             %dw = transpose %p order=[]
             output dw %dw";
-        check(simplify_views, before, expect![[r#"
+        check(
+            simplify_views,
+            before,
+            expect![[r#"
             %x = input f32[8,3]
             %dy = input f32[8,5]
             %2 = prim.view %dy transpose=[1,0] @fc : f32[5,8]
             %dw = prim.contraction %2 %x product="matmul" epilogue="(f32) a0" @fc : f32[5,3]
             output "dw" %dw
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -122,12 +130,16 @@ mod tests {
             %t = transpose %p order=[]
             output p %p
             output t %t";
-        check(simplify_views, before, expect![[r#"
+        check(
+            simplify_views,
+            before,
+            expect![[r#"
             %x = input f32[3,3]
             %p = prim.contraction %x %x product="matmul" epilogue="(f32) a0" : f32[3,3]
             %t = prim.view %p transpose=[1,0] : f32[3,3]
             output "p" %p
             output "t" %t
-        "#]]);
+        "#]],
+        );
     }
 }

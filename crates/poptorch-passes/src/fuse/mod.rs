@@ -54,12 +54,16 @@ mod tests {
             %d = add %c %x
             output a %a
             output d %d";
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input f32[4]
             %a %d = prim.map %x shape=[4] expr="(f32) t0=exp(a0); t0, add(mul(t0,neg(t0)),a0)" : f32[4] f32[4]
             output "a" %a
             output "d" %d
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -72,13 +76,17 @@ mod tests {
             %s = add %p %q
             %y = mul %s %e
             output y %y";
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input f32[2,2]
             %e = prim.map %x shape=[2,2] expr="(f32) exp(a0)" : f32[2,2]
             %p = prim.contraction %x %x product="matmul" epilogue="(f32) a0" : f32[2,2]
             %y = prim.contraction %e %x %p %e product="matmul" epilogue="(f32,f32,f32) mul(add(a1,a0),a2)" : f32[2,2]
             output "y" %y
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -89,13 +97,17 @@ mod tests {
             %t = transpose %a order=[]
             %y = add %a %t
             output y %y";
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input f32[2,2]
             %a = prim.map %x shape=[2,2] expr="(f32) exp(a0)" : f32[2,2]
             %t = prim.view %a transpose=[1,0] : f32[2,2]
             %y = prim.map %a %t shape=[2,2] expr="(f32,f32) add(a0,a1)" : f32[2,2]
             output "y" %y
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -108,14 +120,18 @@ mod tests {
             %sum = prim.reduce %shared %private reduction="sum" axes=[0] expr="(f32,f32) mul(a0,a1)"
             output shared %shared
             output sum %sum"#;
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input f32[4]
             %z = input f32[4]
             %shared = prim.map %x shape=[4] expr="(f32) exp(a0)" : f32[4]
             %sum = prim.reduce %z %shared reduction="sum" axes=[0] expr="(f32,f32) mul(a1,neg(a0))" : f32[1]
             output "shared" %shared
             output "sum" %sum
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -127,12 +143,16 @@ mod tests {
             %c = cast %b to="f32"
             %d = exp %c
             output d %d"#;
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input i64[4]
             %b = prim.map %x shape=[4] expr="(i64) abs(neg(a0))" : i64[4]
             %d = prim.map %b shape=[4] expr="(i64) exp(f32(a0))" : f32[4]
             output "d" %d
-        "#]]);
+        "#]],
+        );
     }
 
     #[test]
@@ -145,7 +165,10 @@ mod tests {
             %y = matmul %g %w
             output y %y
             update %w %new";
-        check(fuse, before, expect![[r#"
+        check(
+            fuse,
+            before,
+            expect![[r#"
             %x = input f32[2,2]
             %w = weight f32[2,2]
             %g = prim.contraction %x %x product="matmul" epilogue="(f32) a0" : f32[2,2]
@@ -153,6 +176,7 @@ mod tests {
             %y = prim.contraction %g %w product="matmul" epilogue="(f32) a0" : f32[2,2]
             output "y" %y
             update %w %new
-        "#]]);
+        "#]],
+        );
     }
 }
