@@ -9,7 +9,7 @@ use crate::{EngineError, Executable};
 
 const HELD: &str = "a step holds its workspace until it is dropped";
 
-/// One run of an [`Executable`]. Bind a buffer to every input, output, loss and state variable, then [`run`](Self::run).
+/// One run of an [`Executable`]. Bind a buffer to each input, output, loss and state, then [`run`](Self::run).
 ///
 /// A buffer holds its variable's elements in row-major order. It is used where it is, never copied.
 #[derive(Debug)]

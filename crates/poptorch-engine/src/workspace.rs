@@ -8,7 +8,7 @@ use crate::EngineError;
 use crate::pages::Pages;
 use crate::plan::{ALIGNMENT, Need, Plan, plan};
 
-/// Hardware prefetchers stop at a page's edge, so threads that keep to their own pages never pull at each other's lines.
+/// Prefetchers stop at a page's edge, so threads that keep to their own pages never pull at each other's lines.
 const PAGE: usize = 4096;
 
 /// Where everything lies in a workspace: the arena, then a locker for each thread.
