@@ -1,0 +1,262 @@
+//! The command line, and the checks that need nothing but it.
+
+use std::fmt;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+
+use anyhow::{Error, Result};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use poptorch_compiler::{AdamW, Optimizer, Options, Sgd};
+use poptorch_train::Loss;
+
+/// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
+#[derive(Parser)]
+#[command(name = "poptorch", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// Print one JSON object in place of the table
+    #[arg(long, global = true, help_heading = "Reporting")]
+    pub(crate) json: bool,
+    /// Trace options, the device and each compile phase. POPTORCH_LOG_LEVEL sets any level
+    #[arg(long, global = true, help_heading = "Reporting")]
+    pub(crate) verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Train a small convolutional net on the embedded digits, and print its test accuracy
+    Demo(DemoArgs),
+    /// Run a model, and save every output under its own name
+    Run(RunArgs),
+    /// Train a model, and save it with its new weights
+    Train(TrainArgs),
+    /// Time a step: training if --optimizer is given, else inference
+    Bench(BenchArgs),
+}
+
+#[derive(Args)]
+pub(crate) struct DemoArgs {
+    /// Chooses the first weights, the held-back digits and the order of the rest
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) seed: u64,
+    #[command(flatten)]
+    pub(crate) session: SessionArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct RunArgs {
+    /// Where to save the outputs
+    #[arg(long, value_name = "OUT.npz")]
+    pub(crate) output: PathBuf,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+    #[command(flatten)]
+    pub(crate) session: SessionArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct TrainArgs {
+    /// Where to save the trained model
+    #[arg(long, value_name = "OUT.onnx")]
+    pub(crate) save: PathBuf,
+    /// Passes over the data [default: 1]
+    #[arg(long, value_name = "N", conflicts_with = "steps")]
+    pub(crate) epochs: Option<NonZeroU64>,
+    /// Weight updates, in place of --epochs
+    #[arg(long, value_name = "N")]
+    pub(crate) steps: Option<NonZeroU64>,
+    /// Visit the rows in their stored order
+    #[arg(long)]
+    pub(crate) no_shuffle: bool,
+    /// Chooses the order of the rows, and which are held back
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) seed: u64,
+    /// Hold back this share of the rows, and score them after each epoch
+    #[arg(long, value_name = "FRACTION", value_parser = fraction, allow_negative_numbers = true)]
+    pub(crate) validate: Option<f64>,
+    /// Write one line of JSON for each weight update
+    #[arg(long, value_name = "FILE")]
+    pub(crate) log: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+    #[command(flatten)]
+    pub(crate) training: TrainingArgs,
+    #[command(flatten)]
+    pub(crate) session: SessionArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct BenchArgs {
+    /// Time steps for this long, and at least three of them
+    #[arg(long, default_value_t = 1.0, value_parser = seconds, allow_negative_numbers = true)]
+    pub(crate) seconds: f64,
+    /// Time this many steps, in place of --seconds
+    #[arg(long, value_name = "N", conflicts_with = "seconds")]
+    pub(crate) steps: Option<NonZeroUsize>,
+    /// List where the time goes
+    #[arg(long)]
+    pub(crate) per_op: bool,
+    /// Chooses the data that is made up
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) seed: u64,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+    #[command(flatten)]
+    pub(crate) training: TrainingArgs,
+    #[command(flatten)]
+    pub(crate) session: SessionArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Data")]
+pub(crate) struct ModelArgs {
+    /// An ONNX file
+    #[arg(value_name = "MODEL", help_heading = "Arguments")]
+    pub(crate) path: PathBuf,
+    /// Data for an input, as .npy or .npz. A lone file feeds the only input, or is an .npz keyed by input name
+    #[arg(long = "input", value_name = "[NAME=]FILE")]
+    pub(crate) inputs: Vec<String>,
+    /// Fix an input's open dimensions. The first is the batch size
+    #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = shape)]
+    pub(crate) shapes: Vec<(String, Vec<usize>)>,
+    /// Rows in each step [default: the model's own, if that is fixed]
+    #[arg(long, value_name = "N")]
+    pub(crate) batch_size: Option<NonZeroUsize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Training")]
+pub(crate) struct TrainingArgs {
+    /// Targets: a file, or the name of an array in an .npz file given to --input
+    #[arg(long, value_name = "FILE|NAME")]
+    pub(crate) labels: Option<String>,
+    /// cross-entropy, nll, bce, mse, l1 or output:NAME [default: cross-entropy for whole-number labels, else mse]
+    #[arg(long)]
+    pub(crate) loss: Option<Loss>,
+    /// With the defaults and arithmetic of torch.optim [default for train: adamw]
+    #[arg(long)]
+    pub(crate) optimizer: Option<OptimizerName>,
+    /// The learning rate [default: 0.001]
+    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
+    lr: Option<f64>,
+    /// For sgd [default: 0]
+    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
+    momentum: Option<f64>,
+    /// How strongly weights are pulled towards zero [default: 0 for sgd, 0.01 for adamw]
+    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
+    weight_decay: Option<f64>,
+    /// Leave alone the weights whose names match. * stands for any text, and ? for one character
+    #[arg(long, value_name = "GLOB")]
+    pub(crate) freeze: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Session")]
+pub(crate) struct SessionArgs {
+    /// Where the model runs
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+    /// Threads that share a step [default: the cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Set any session option
+    #[arg(long = "option", value_name = "KEY=VALUE", value_parser = pair)]
+    options: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum OptimizerName {
+    Sgd,
+    Adamw,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    Cpu,
+}
+
+impl TrainingArgs {
+    pub(crate) fn optimizer(&self) -> Result<Optimizer> {
+        let rate = self.lr.unwrap_or(0.001);
+        match self.optimizer.unwrap_or(OptimizerName::Adamw) {
+            OptimizerName::Sgd => {
+                let sgd = Sgd::new(rate).momentum(self.momentum.unwrap_or(0.0));
+                Ok(sgd.weight_decay(self.weight_decay.unwrap_or(0.0)).into())
+            }
+            OptimizerName::Adamw if self.momentum.is_some() => {
+                Err(wrong_call("--momentum does not apply to adamw; leave it out, or add --optimizer sgd"))
+            }
+            OptimizerName::Adamw => Ok(AdamW::new(rate).weight_decay(self.weight_decay.unwrap_or(0.01)).into()),
+        }
+    }
+
+    /// One of the flags that were given, if any was.
+    pub(crate) fn any_given(&self) -> Option<&'static str> {
+        let flags = [
+            ("--labels", self.labels.is_some()),
+            ("--loss", self.loss.is_some()),
+            ("--lr", self.lr.is_some()),
+            ("--momentum", self.momentum.is_some()),
+            ("--weight-decay", self.weight_decay.is_some()),
+            ("--freeze", !self.freeze.is_empty()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+}
+
+impl SessionArgs {
+    pub(crate) fn options(&self) -> Result<Options> {
+        let threads = self.threads.map(|threads| ("threads".to_owned(), threads.to_string()));
+        let settings: Vec<_> = threads.iter().chain(&self.options).collect();
+        let mut options = Options::default();
+        for (at, (key, value)) in settings.iter().enumerate() {
+            if settings[..at].iter().any(|(known, other)| known == key && other != value) {
+                return Err(wrong_call(format!("the option `{key}` is given two values; keep one")));
+            }
+            options.set(key, value).map_err(wrong_call)?;
+            tracing::info!("option {key} = {value}");
+        }
+        let Device::Cpu = self.device;
+        Ok(options)
+    }
+}
+
+/// A mistake in the command line, which exits with status 2.
+#[derive(Debug)]
+pub(crate) struct WrongCall(String);
+
+pub(crate) fn wrong_call(message: impl ToString) -> Error {
+    WrongCall(message.to_string()).into()
+}
+
+impl fmt::Display for WrongCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongCall {}
+
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=f32::MAX.into()).contains(value)).ok_or("give a number, 0 or more")
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&value| value > 0.0 && value < 1.0).ok_or("give a number above 0 and below 1")
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&value| value > 0.0 && value <= 3600.0).ok_or("give a number above 0, up to 3600")
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
+}
+
+fn shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
+    const FORM: &str = "write the input's name and sizes of 1 or more, as in x=1,3,224,224";
+    let (name, sizes) = text.rsplit_once('=').ok_or(FORM)?;
+    let sizes = sizes.split(',').map(|size| size.trim().parse().map(NonZeroUsize::get).map_err(|_| FORM));
+    Ok((name.into(), sizes.collect::<Result<_, _>>()?))
+}

@@ -1,0 +1,57 @@
+//! The `poptorch` command: trains, runs and times ONNX models.
+//!
+//! This crate turns flags and files into calls to the libraries, and their results into text. It holds no algorithm.
+//!
+//! ```text
+//! poptorch train model.onnx --input data.npz --labels y --epochs 5 --save trained.onnx
+//! ```
+#![forbid(unsafe_code)]
+
+mod args;
+mod bench;
+mod demo;
+mod destinations;
+mod inputs;
+mod logging;
+mod loss_log;
+mod made_up;
+mod model;
+mod per_op;
+mod progress;
+mod report;
+mod run;
+mod train;
+mod unavailable;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::args::{Cli, Command, WrongCall};
+use crate::report::Format;
+
+fn main() -> ExitCode {
+    let Err(error) = execute(unavailable::parse()) else { return ExitCode::SUCCESS };
+    // With standard error closed, the exit status is all that is left to say it.
+    let _ = writeln!(io::stderr(), "error: {}", message(&error));
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+fn execute(cli: Cli) -> Result<()> {
+    logging::start(cli.verbose.then_some(tracing::Level::DEBUG))?;
+    let format = if cli.json { Format::Json } else { Format::Table };
+    let report = match cli.command {
+        Command::Demo(args) => demo::demo(&args, format),
+        Command::Run(args) => run::run(&args),
+        Command::Train(args) => train::train(&args, format),
+        Command::Bench(args) => bench::bench(&args),
+    }?;
+    report.print(format)
+}
+
+/// The error with its causes. Most errors already quote theirs, which is then not repeated.
+fn message(error: &anyhow::Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| if text.contains(&cause) { text } else { format!("{text}: {cause}") })
+}

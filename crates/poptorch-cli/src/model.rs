@@ -1,0 +1,92 @@
+//! The model that a command works on, with the shapes that the flags give its inputs.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use poptorch_ir::{Dim, Graph, GraphError, Input, Role};
+use poptorch_onnx::OnnxModel;
+use poptorch_train::fixed_batch_size;
+use wildmatch::WildMatch;
+
+use crate::args::{ModelArgs, wrong_call};
+use crate::inputs::Given;
+
+pub(crate) struct Model {
+    pub(crate) file: OnnxModel,
+    pub(crate) graph: Graph,
+    /// The inputs, narrowed by `--shape`.
+    pub(crate) inputs: Vec<Input>,
+    /// From `--batch-size` or `--shape`.
+    pub(crate) asked_batch_size: Option<usize>,
+}
+
+impl Model {
+    pub(crate) fn open(args: &ModelArgs) -> Result<Self> {
+        let file = OnnxModel::open(&args.path)?;
+        let graph = file.graph()?;
+        let mut inputs: Vec<_> = graph.inputs().map(|(_, input)| input.clone()).collect();
+        for (name, sizes) in &args.shapes {
+            let at = position_of(&inputs, name)?;
+            narrow(&mut inputs[at], sizes)?;
+        }
+        let batch_size = args.batch_size.map(NonZeroUsize::get);
+        if let Some((rows, (name, sizes))) =
+            batch_size.and_then(|rows| Some((rows, args.shapes.iter().find(|(_, sizes)| sizes[0] != rows)?)))
+        {
+            let shaped = sizes[0];
+            return Err(wrong_call(format!(
+                "--batch-size is {rows} but --shape gives `{name}` {shaped} rows; keep one"
+            )));
+        }
+        let asked_batch_size = batch_size.or(args.shapes.first().map(|(_, sizes)| sizes[0]));
+        Ok(Self { file, graph, inputs, asked_batch_size })
+    }
+
+    /// The batch size that was asked for, or else the model's own.
+    pub(crate) fn batch_size(&self) -> Option<usize> {
+        self.asked_batch_size.or_else(|| fixed_batch_size(&self.graph))
+    }
+
+    /// Whether each input that is `given` has the number of rows that the model and the flags want of it.
+    pub(crate) fn takes_at_once(&self, given: &Given) -> bool {
+        self.inputs.iter().all(|input| {
+            let Some(&rows) = given.get(&input.name).and_then(|tensor| tensor.shape().first()) else { return true };
+            [input.dims[0].size(), self.asked_batch_size].into_iter().flatten().all(|wanted| wanted == rows)
+        })
+    }
+
+    /// Shows why training this file may not be what its owner expects.
+    pub(crate) fn warn_of_training(&self) {
+        self.file.training_warnings().for_each(|warning| tracing::warn!("{warning}"));
+    }
+
+    /// Stops the weights that match any of `patterns` from being trained. Each pattern has to match one.
+    pub(crate) fn freeze(&mut self, patterns: &[String]) -> Result<()> {
+        let patterns: Vec<_> = patterns.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        let weights = || self.graph.states().filter(|(_, state)| state.role == Role::Weight);
+        let names = || weights().map(|(_, state)| state.name.as_str());
+        if let Some(idle) = patterns.iter().find(|pattern| !names().any(|name| pattern.matches(name))) {
+            let unknown = GraphError::unknown_name("weight", &idle.to_string(), names());
+            return Err(wrong_call(format!("--freeze matches nothing: {unknown}")));
+        }
+        self.graph.freeze(|name| patterns.iter().any(|pattern| pattern.matches(name)));
+        Ok(())
+    }
+}
+
+/// Where the input that a flag names is among `inputs`.
+pub(crate) fn position_of(inputs: &[Input], name: &str) -> Result<usize> {
+    let names = || inputs.iter().map(|input| input.name.as_str());
+    names().position(|known| known == name).ok_or_else(|| GraphError::unknown_name("input", name, names()).into())
+}
+
+fn narrow(input: &mut Input, sizes: &[usize]) -> Result<()> {
+    let agrees = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
+    anyhow::ensure!(
+        input.dims.len() == sizes.len() && input.dims.iter().zip(sizes).all(agrees),
+        "--shape gives `{}` the shape {sizes:?}, but the model takes {input}; give every axis, and change only open ones",
+        input.name
+    );
+    input.dims = sizes.iter().map(|&size| size.into()).collect();
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! Spellings that are reserved for features still to come, so that they are not reported as typing mistakes.
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Error, Parser};
+
+use crate::args::Cli;
+
+const COMMANDS: &[&str] = &["inspect", "profile", "fit", "devices", "options"];
+
+const FLAGS: &[&str] = &[
+    "--accumulate",
+    "--checkpoint",
+    "--checkpoint-every",
+    "--ipu-version",
+    "--ipus",
+    "--options",
+    "--replicas",
+    "--resume",
+    "--tiles",
+];
+
+/// A flag, its reserved values, and those that work.
+const VALUES: &[(&str, &[&str], &str)] =
+    &[("--device", &["ipu-model", "sim"], "cpu"), ("--optimizer", &["adam", "lamb", "rmsprop"], "sgd or adamw")];
+
+/// The command line. Exits after printing help, or with status 2 after a wrong call.
+pub(crate) fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| match explain(&error) {
+        Some(message) => Error::raw(error.kind(), message + "\n").exit(),
+        None => error.exit(),
+    })
+}
+
+fn explain(error: &Error) -> Option<String> {
+    let context = |kind| error.get(kind).map(ToString::to_string);
+    match error.kind() {
+        ErrorKind::InvalidSubcommand => {
+            let command = context(ContextKind::InvalidSubcommand).filter(|name| COMMANDS.contains(&name.as_str()))?;
+            Some(format!("`poptorch {command}` is not yet available; the commands are demo, run, train and bench"))
+        }
+        ErrorKind::UnknownArgument => {
+            let flag = context(ContextKind::InvalidArg).filter(|flag| FLAGS.contains(&flag.as_str()))?;
+            Some(format!("{flag} is not yet available; leave it out"))
+        }
+        ErrorKind::InvalidValue => {
+            let (argument, value) = (context(ContextKind::InvalidArg)?, context(ContextKind::InvalidValue)?);
+            let (flag, reserved, available) = VALUES.iter().find(|(flag, ..)| argument.starts_with(flag))?;
+            reserved.contains(&value.as_str()).then(|| format!("{flag} {value} is not yet available; use {available}"))
+        }
+        _ => None,
+    }
+}

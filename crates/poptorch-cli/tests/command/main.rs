@@ -1,0 +1,5 @@
+//! The `poptorch` command, run as a user would run it.
+
+mod bad_input;
+mod folder;
+mod results;

@@ -1,0 +1,198 @@
+//! Adding a loss to a model.
+
+use poptorch_data::Dataset;
+use poptorch_ir::{Builder, Dim, Graph, GraphError, ReducedAxes, Role, TensorId};
+use poptorch_tensor::{Tensor, TensorType};
+
+use crate::ending::{Activation, Ending};
+use crate::labels::Prediction;
+use crate::{Loss, TrainError};
+
+/// The one output that a graph with class labels keeps, from which accuracy is counted.
+pub(crate) const SCORES: &str = "scores";
+
+/// A graph with a loss, and data for all of its inputs.
+pub(crate) struct Objective {
+    pub(crate) graph: Graph,
+    pub(crate) data: Dataset,
+    pub(crate) loss: Loss,
+    /// The input that holds class numbers, if the loss takes them.
+    pub(crate) classes: Option<String>,
+}
+
+impl Objective {
+    /// `batch_size` is one that `graph` can take.
+    pub(crate) fn new(
+        graph: Graph,
+        inputs: Dataset,
+        labels: Option<Tensor>,
+        loss: Option<Loss>,
+        batch_size: usize,
+    ) -> Result<Self, TrainError> {
+        let sample = graph.specialise(&batch_types(&inputs, batch_size))?;
+        let objective = match (loss, labels) {
+            (Some(loss @ Loss::Output(_)), Some(_)) => return Err(TrainError::UnusedLabels { loss }),
+            (Some(Loss::Output(name)), None) => Self::from_output(graph, &sample, inputs, name)?,
+            (_, None) => return Err(TrainError::NoLabels),
+            (loss, Some(labels)) => {
+                let prediction = prediction(&sample, loss.as_ref(), batch_size, inputs.rows())?;
+                let loss = loss.unwrap_or_else(|| prediction.default_loss(&labels));
+                Self::from_labels(graph, &sample, inputs, &prediction, &labels, loss)?
+            }
+        };
+        check_reach(&objective.graph)?;
+        Ok(objective)
+    }
+
+    fn from_output(mut graph: Graph, sample: &Graph, data: Dataset, name: String) -> Result<Self, TrainError> {
+        let (output, loss) = (output_named(&graph, &name)?, Loss::Output(name.clone()));
+        if !sample.ty(output_named(sample, &name)?).is_some_and(|ty| ty.dtype.is_float()) {
+            let cure = "name an output of floats";
+            return Err(TrainError::UnsuitableLoss { loss, output: name, problem: "holds no floats".into(), cure });
+        }
+        graph.retain_outputs(|_| false);
+        let mut g = Builder::from(graph);
+        g.set_label(Some("loss"));
+        let values = g.reshape(output, [-1])?;
+        let mean = g.reduce_mean(values, [0], ReducedAxes::Drop)?;
+        g.set_loss(mean)?;
+        Ok(Self { graph: g.finish(), data, loss, classes: None })
+    }
+
+    fn from_labels(
+        mut graph: Graph,
+        sample: &Graph,
+        inputs: Dataset,
+        prediction: &Prediction,
+        labels: &Tensor,
+        loss: Loss,
+    ) -> Result<Self, TrainError> {
+        let output = output_named(&graph, &prediction.name)?;
+        check_suits(sample, prediction, &loss)?;
+        let labels = prediction.conform(labels, &loss)?;
+        let ending = Ending::of(&graph, output)?;
+        let name = unused_name(&graph);
+        graph.retain_outputs(|_| false);
+
+        let mut g = Builder::from(graph);
+        g.set_label(Some("loss"));
+        let scores = match (&loss, ending.activation, ending.logits) {
+            // The same loss as that of the probabilities, but it cannot overflow.
+            (Loss::CrossEntropy, Activation::Softmax, Some(logits))
+            | (Loss::Bce, Activation::Sigmoid, Some(logits)) => {
+                let (logits, shape) = (g.cast(logits, prediction.ty.dtype)?, g.shape(output)?);
+                g.reshape(logits, shape)?
+            }
+            _ => output,
+        };
+        let targets = g.input(&name, labels.dtype(), [Dim::Any, labels.shape()[1].into()])?;
+        let mut shape: Vec<_> = prediction.label_shape(&loss).iter().map(|&size| size as i64).collect();
+        shape[0] = -1;
+        let targets = g.reshape(targets, &shape[..])?;
+        let mean = match loss {
+            Loss::CrossEntropy => g.cross_entropy(scores, targets),
+            Loss::Nll => g.nll(scores, targets),
+            Loss::Bce => g.bce_with_logits(scores, targets),
+            Loss::Mse => g.mse(scores, targets),
+            Loss::L1 => g.l1(scores, targets),
+            Loss::Output(_) => return Err(TrainError::UnusedLabels { loss }),
+        }?;
+        g.set_loss(mean)?;
+        if loss.takes_classes() {
+            g.output(SCORES, scores)?;
+        }
+        let classes = loss.takes_classes().then(|| name.clone());
+        Ok(Self { graph: g.finish(), data: Dataset::new(inputs.into_iter().chain([(name, labels)]))?, loss, classes })
+    }
+}
+
+/// The types of a batch of `rows` from `data`.
+pub(crate) fn batch_types(data: &Dataset, rows: usize) -> Vec<(&str, TensorType)> {
+    data.iter().map(|(name, tensor)| (name, TensorType::new(tensor.dtype(), tensor.shape().with(0, rows)))).collect()
+}
+
+/// The first output of floats. `sample` is specialised to `batch_size` rows.
+fn prediction(sample: &Graph, loss: Option<&Loss>, batch_size: usize, rows: usize) -> Result<Prediction, TrainError> {
+    let typed = sample.outputs().filter_map(|(name, tensor)| Some((name, sample.ty(tensor)?)));
+    let mut floats = typed.filter(|(_, ty)| ty.dtype.is_float());
+    let (name, ty) = floats.next().ok_or(TrainError::NoFloatOutput)?;
+    if floats.next().is_some() {
+        tracing::warn!("the model has several outputs; the labels are compared with the first of floats, `{name}`");
+    }
+    let Some(leading) = ty.shape.first().filter(|&size| size % batch_size == 0 && ty.shape.elements() > 0) else {
+        return Err(TrainError::UnsuitableLoss {
+            loss: loss.cloned().unwrap_or(Loss::CrossEntropy),
+            output: name.into(),
+            problem: format!("is {ty} for a batch of {batch_size} rows"),
+            cure: "keep the rows on the output's first axis, or use the loss output:NAME if it is a loss already",
+        });
+    };
+    let ty = TensorType::new(ty.dtype, ty.shape.with(0, leading / batch_size * rows));
+    Ok(Prediction { name: name.into(), ty, rows })
+}
+
+/// Refuses a loss that would run, but train the model towards something that nobody means.
+fn check_suits(sample: &Graph, prediction: &Prediction, loss: &Loss) -> Result<(), TrainError> {
+    const STRIP: &str = "export the model without that activation, so that it gives logits";
+    let ending = Ending::of(sample, output_named(sample, &prediction.name)?)?;
+    let (problem, cure) = match (loss, ending.activation) {
+        _ if loss.takes_classes() && prediction.classes() < 2 => {
+            ("has only one value per row", "use the loss bce for two classes, or mse for regression")
+        }
+        (Loss::CrossEntropy, Activation::Softmax) if !is_over_classes(sample, &ending, prediction) => {
+            ("ends in a softmax that is rearranged, or is not along axis 1, where the classes are", STRIP)
+        }
+        (Loss::CrossEntropy, Activation::Sigmoid | Activation::HardSigmoid) => {
+            ("ends in a sigmoid", "use the loss bce with one-hot labels, or export the model without the sigmoid")
+        }
+        (Loss::Nll, activation) if activation != Activation::Logarithm => (
+            "does not end in a log-softmax",
+            "use the loss cross-entropy, which suits logits, probabilities and log-probabilities",
+        ),
+        (Loss::Bce, Activation::Softmax | Activation::Logarithm) => {
+            ("ends in a softmax or a logarithm", "use the loss cross-entropy with class numbers")
+        }
+        (Loss::Bce, Activation::Sigmoid) if ending.logits.is_none() => ("is rearranged after its sigmoid", STRIP),
+        (Loss::Bce, Activation::HardSigmoid) => ("ends in a hard sigmoid", STRIP),
+        _ => return Ok(()),
+    };
+    let output = prediction.name.clone();
+    Err(TrainError::UnsuitableLoss { loss: loss.clone(), output, problem: problem.into(), cure })
+}
+
+/// Whether the elements that a final softmax normalises together are those along the output's class axis.
+fn is_over_classes(sample: &Graph, ending: &Ending, prediction: &Prediction) -> bool {
+    let Some((ty, axis)) = ending.logits.and_then(|logits| sample.ty(logits)).zip(ending.axis) else { return false };
+    let size_and_stride = |shape: &[usize], axis: usize| (shape[axis], shape[axis + 1..].iter().product::<usize>());
+    size_and_stride(&ty.shape, axis.rem_euclid(ty.shape.rank() as i64) as usize)
+        == size_and_stride(&prediction.ty.shape, 1)
+}
+
+fn check_reach(graph: &Graph) -> Result<(), TrainError> {
+    const SHOWN: usize = 8;
+    let reached = graph.ancestors(graph.loss());
+    let weights = graph.states().filter(|(_, state)| state.role == Role::Weight);
+    let (trained, idle): (Vec<_>, Vec<_>) = weights.partition(|(weight, _)| reached[graph.producer(*weight).index()]);
+    if trained.is_empty() {
+        return Err(TrainError::NothingToTrain);
+    }
+    if !idle.is_empty() {
+        let names: Vec<_> = idle.iter().take(SHOWN).map(|(_, state)| format!("`{}`", state.name)).collect();
+        let more = if idle.len() > SHOWN { format!(" and {} more", idle.len() - SHOWN) } else { String::new() };
+        tracing::warn!("the loss does not depend on {}{more}, which will not be trained", names.join(", "));
+    }
+    Ok(())
+}
+
+fn output_named(graph: &Graph, name: &str) -> Result<TensorId, GraphError> {
+    let found = graph.outputs().find(|(known, _)| *known == name).map(|(_, tensor)| tensor);
+    found.ok_or_else(|| GraphError::unknown_name("output", name, graph.outputs().map(|(name, _)| name)))
+}
+
+fn unused_name(graph: &Graph) -> String {
+    let mut name = String::from("labels");
+    while graph.inputs().any(|(_, input)| input.name == name) || graph.states().any(|(_, state)| state.name == name) {
+        name.push('_');
+    }
+    name
+}

@@ -1,0 +1,154 @@
+use poptorch_compiler::{AdamW, Compiler, Mode, Optimizer, Options};
+use poptorch_data::{DataError, Dataset, Order};
+use poptorch_ir::Graph;
+use poptorch_tensor::{DType, Tensor, TensorType};
+
+use crate::objective::{Objective, batch_types};
+use crate::{Loss, TrainError, Trainer, fixed_batch_size, open_batch};
+
+/// The batch size of a model that leaves it open.
+const DEFAULT_BATCH_SIZE: usize = 32;
+
+/// A model, its data, and how to train it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Training {
+    graph: Graph,
+    inputs: Dataset,
+    labels: Option<Tensor>,
+    loss: Option<Loss>,
+    optimizer: Optimizer,
+    options: Options,
+    batch_size: Option<usize>,
+    order: RowOrder,
+    seed: u64,
+    held_back: Option<f64>,
+}
+
+/// The order in which an epoch visits the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RowOrder {
+    /// Another in each epoch, chosen by the seed.
+    Shuffled,
+    /// As they are stored.
+    Stored,
+}
+
+impl Training {
+    /// Training of `graph` on `inputs`, which holds a tensor for each of its inputs. A loss that it has is replaced.
+    pub fn new(graph: Graph, inputs: Dataset) -> Self {
+        Self {
+            graph,
+            inputs,
+            labels: None,
+            loss: None,
+            optimizer: AdamW::new(0.001).into(),
+            options: Options::default(),
+            batch_size: None,
+            order: RowOrder::Shuffled,
+            seed: 0,
+            held_back: None,
+        }
+    }
+
+    /// The targets for the model's first output of floats. They may be of any type, and may have or lack axes of
+    /// size 1. A class number of -100 leaves its position out of the loss, as in PyTorch.
+    pub fn labels(self, labels: Tensor) -> Self {
+        Self { labels: Some(labels), ..self }
+    }
+
+    /// By default cross-entropy for labels that are class numbers, and otherwise mse.
+    pub fn loss(self, loss: Loss) -> Self {
+        Self { loss: Some(loss), ..self }
+    }
+
+    /// By default AdamW with PyTorch's settings.
+    pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
+        Self { optimizer: optimizer.into(), ..self }
+    }
+
+    /// The session's options.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// The rows in each step; an epoch's last takes those that are left. By default the model's own if that is fixed,
+    /// and otherwise 32. For a fixed batch size, [`open_batch`] says which others can be used.
+    pub fn batch_size(self, rows: usize) -> Self {
+        Self { batch_size: Some(rows), ..self }
+    }
+
+    /// By default [`RowOrder::Shuffled`].
+    pub fn order(self, order: RowOrder) -> Self {
+        Self { order, ..self }
+    }
+
+    /// Chooses the order of the rows, and which are held back. By default 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Keeps a random `fraction` of the rows out of training, and scores them after each epoch.
+    pub fn hold_back(self, fraction: f64) -> Self {
+        Self { held_back: Some(fraction), ..self }
+    }
+
+    /// Checks every label, and compiles the model for each size of batch that it will meet.
+    pub fn prepare(self) -> Result<Trainer, TrainError> {
+        let (mut graph, inputs) = (self.graph, self.inputs);
+        let fixed = fixed_batch_size(&graph);
+        let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
+        let split = |data: Dataset| match self.held_back {
+            Some(fraction) => data.split(fraction, self.seed).map(|(kept, held_back)| (kept, Some(held_back))),
+            None => Ok((data, None)),
+        };
+        // The batches' sizes are needed before the labels can be checked, so a stand-in for the data is split first.
+        let stand_in = Tensor::zeros(TensorType::new(DType::U8, [inputs.rows()]))?;
+        let (kept, held_back) = split(Dataset::new([("rows", stand_in)])?)?;
+        let mut sizes = Vec::new();
+        for part in held_back.iter().chain([&kept]) {
+            sizes.extend(first_and_last(part, batch_size)?.map(|batch| batch.rows()));
+        }
+        if let Some(&rows) = sizes.iter().rfind(|&&rows| fixed.is_some_and(|fixed| fixed != rows)) {
+            graph = open_batch(&graph, &batch_types(&inputs, rows))?;
+        }
+
+        graph.clear_loss();
+        let culprit = first_non_finite(&inputs);
+        let Objective { graph, data, loss, classes } =
+            Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
+        let (data, held_back) = split(data)?;
+        let mut session = Compiler::new(graph).optimizer(self.optimizer).options(self.options).build()?;
+        for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
+            for batch in first_and_last(part, batch_size)? {
+                session.prepare(mode, &batch.iter().collect())?;
+            }
+        }
+        let (order, seed) = (self.order, self.seed);
+        Ok(Trainer { session, data, held_back, loss, classes, batch_size, order, seed, culprit, steps: 0 })
+    }
+}
+
+/// A batch of each of the one or two sizes that `data` is cut into.
+fn first_and_last(data: &Dataset, batch_size: usize) -> Result<impl Iterator<Item = Dataset>, DataError> {
+    let mut batches = data.batches(batch_size, Order::Sequential)?;
+    let first = batches.next();
+    let short = batches.len().checked_sub(1).filter(|_| !data.rows().is_multiple_of(batch_size));
+    Ok(first.into_iter().chain(short.and_then(|skipped| batches.nth(skipped))))
+}
+
+/// The first input, and its first row, that holds NaN or infinity.
+fn first_non_finite(inputs: &Dataset) -> Option<(String, usize)> {
+    inputs.iter().find_map(|(name, tensor)| {
+        Some((name.into(), non_finite_position(tensor)? / (tensor.shape().elements() / inputs.rows())))
+    })
+}
+
+pub(crate) fn non_finite_position(tensor: &Tensor) -> Option<usize> {
+    match tensor.values::<f32>() {
+        Ok(values) => values.iter().position(|value| !value.is_finite()),
+        Err(_) if tensor.dtype().is_float() => tensor.scalars().position(|value| !value.to_f64().is_finite()),
+        Err(_) => None,
+    }
+}
