@@ -73,19 +73,19 @@ pub(crate) const fn tile_vectors(lanes: usize) -> usize {
     if lanes == 16 { 4 } else { 2 }
 }
 
-/// An instruction set that this processor is proven to have, and the sizes of its caches.
+/// An instruction set that this processor is proven to have, and the size of its cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpu {
     instruction_set: InstructionSet,
-    caches: (usize, usize),
+    cache_bytes: usize,
 }
 
 impl Cpu {
     /// This processor at its fastest.
     pub fn detect() -> Self {
-        static CACHES: LazyLock<(usize, usize)> = LazyLock::new(|| read_caches().unwrap_or((32 << 10, 512 << 10)));
+        static CACHE_BYTES: LazyLock<usize> = LazyLock::new(|| second_level_cache().unwrap_or(512 << 10));
         let fastest = [InstructionSet::Avx512, InstructionSet::Avx2].into_iter().find(|set| set.is_available());
-        Self { instruction_set: fastest.unwrap_or(InstructionSet::Portable), caches: *CACHES }
+        Self { instruction_set: fastest.unwrap_or(InstructionSet::Portable), cache_bytes: *CACHE_BYTES }
     }
 
     /// This processor, kept to `instruction_set`.
@@ -109,31 +109,19 @@ impl Cpu {
 
     /// The size of one core's second-level cache.
     pub fn cache_bytes(&self) -> usize {
-        self.caches.1
-    }
-
-    pub(crate) fn first_cache_bytes(&self) -> usize {
-        self.caches.0
+        self.cache_bytes
     }
 }
 
-/// The sizes of the first- and second-level data caches.
 #[cfg(target_arch = "x86_64")]
-fn read_caches() -> Option<(usize, usize)> {
-    use raw_cpuid::{CacheType, CpuId};
-    let caches: Vec<_> = CpuId::new().get_cache_parameters()?.collect();
-    let size = |level: u8| {
-        let cache =
-            caches.iter().find(|cache| cache.level() == level && cache.cache_type() != CacheType::Instruction)?;
-        let bytes =
-            cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets();
-        // Hypervisors sometimes report nonsense.
-        (16 << 10..=16 << 20).contains(&bytes).then_some(bytes)
-    };
-    Some((size(1)?, size(2)?))
+fn second_level_cache() -> Option<usize> {
+    let cache = raw_cpuid::CpuId::new().get_cache_parameters()?.find(|cache| cache.level() == 2)?;
+    let bytes = cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets();
+    // Hypervisors sometimes report nonsense.
+    (128 << 10..=4 << 20).contains(&bytes).then_some(bytes)
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn read_caches() -> Option<(usize, usize)> {
+fn second_level_cache() -> Option<usize> {
     None
 }

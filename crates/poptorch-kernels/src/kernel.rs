@@ -1,8 +1,11 @@
 use poptorch_primitive::{Computation, Fault, Layout, Region};
 use poptorch_tensor::{DType, Shape, Tensor, TensorError, TensorType};
 
+use crate::call::Call;
+use crate::code::Code;
 use crate::plain::RawElements;
-use crate::{Cpu, InstructionSet};
+use crate::simd::with_simd;
+use crate::{Cpu, InstructionSet, Scratch};
 
 /// Why a kernel cannot be made or run.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -29,6 +32,9 @@ pub struct Kernel {
     computation: Computation,
     layouts: Vec<Layout>,
     largest_block: Shape,
+    cpu: Cpu,
+    code: Option<Code>,
+    scratch_bytes: usize,
 }
 
 impl Kernel {
@@ -46,13 +52,20 @@ impl Kernel {
         if largest_block.len() != computation.space().len() {
             return Err(KernelError::Block);
         }
-        let _ = cpu.first_cache_bytes();
-        Ok(Self { computation: computation.clone(), layouts: layouts.to_vec(), largest_block: largest_block.into() })
+        let code = Code::choose(computation, layouts, largest_block, cpu);
+        let scratch_bytes = code.as_ref().map_or(0, |code| code.scratch_bytes(computation, largest_block));
+        let (computation, layouts, largest_block) = (computation.clone(), layouts.to_vec(), largest_block.into());
+        Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, scratch_bytes })
+    }
+
+    /// Whether it runs vectorised code, and not the primitive's plain loops.
+    pub fn is_tuned(&self) -> bool {
+        self.code.is_some()
     }
 
     /// The working memory that one block needs.
     pub fn scratch_bytes(&self) -> usize {
-        0
+        self.scratch_bytes
     }
 
     /// Runs one block, allocating nothing. Element `index` of an operand lies `layout.position(index)` elements from
@@ -67,10 +80,12 @@ impl Kernel {
     /// - `scratch` is aligned to 64 bytes, and this call alone uses its [`scratch_bytes`](Self::scratch_bytes), which
     ///   are initialised and may hold anything.
     pub unsafe fn run(&self, block: &Region, operands: &[*mut u8], scratch: *mut u8) -> Result<(), Fault> {
-        let _ = scratch;
-        // SAFETY: plain loops touch only the block's regions.
-        let mut elements = unsafe { RawElements::new(self.computation.operands(), &self.layouts, operands) };
-        self.computation.evaluate_block(block, &mut elements)
+        let (types, scratch) = (self.computation.operands(), Scratch::new(scratch, self.scratch_bytes));
+        let call = Call { block, types, layouts: &self.layouts, pointers: operands, scratch };
+        match &self.code {
+            Some(code) => with_simd!(&self.cpu, |simd| code.run(simd, call)),
+            None => self.computation.evaluate_block(block, &mut RawElements::new(&call)),
+        }
     }
 
     /// Checks and runs one block. Each tensor serves as the flat buffer that its operand's layout describes, and need

@@ -1,9 +1,9 @@
 //! Vectorised CPU code for each primitive.
 //!
 //! A [`Kernel`] binds a computation and its operands' layouts to code for one [`Cpu`], and then runs any block of it,
-//! touching only the block's regions of the operands. The bits of a result never depend on how the parallel axes are
-//! cut. What has no tuned code, such as `f64`, runs as the primitive's plain loops. This crate knows nothing of graphs
-//! or threads.
+//! touching only the block's regions of the operands. Except in a `Reduce`, the bits of a result never depend on how the
+//! parallel axes are cut. What has no tuned code, such as `f64`, runs as the primitive's plain loops. This
+//! crate knows nothing of graphs or threads.
 //!
 //! ```
 //! use poptorch_kernels::{Cpu, Kernel};
@@ -21,9 +21,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod call;
+mod code;
+mod conv;
 mod cpu;
+mod gemm;
 mod kernel;
+mod lanes;
+mod map;
+mod matmul;
+mod nest;
 mod plain;
+mod pool;
+mod reduce;
+mod scratch;
+mod simd;
+mod softmax;
 
 pub use cpu::{Cpu, InstructionSet};
 pub use kernel::{Kernel, KernelError};
+use scratch::Scratch;

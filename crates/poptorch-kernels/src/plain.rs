@@ -1,37 +1,29 @@
 //! A primitive's plain loops on raw memory.
 
-use poptorch_primitive::{Elements, Layout};
-use poptorch_tensor::{Scalar, TensorType};
+use poptorch_primitive::Elements;
+use poptorch_tensor::Scalar;
 
-pub(crate) struct RawElements<'a> {
-    types: &'a [TensorType],
-    layouts: &'a [Layout],
-    pointers: &'a [*mut u8],
-}
+use crate::call::Call;
+
+/// The elements of a call's operands. Only those in the block's regions may be asked for.
+pub(crate) struct RawElements<'a>(&'a Call<'a>);
 
 impl<'a> RawElements<'a> {
-    /// # Safety
-    /// Every element that is asked for must be valid to read or write.
-    pub(crate) unsafe fn new(types: &'a [TensorType], layouts: &'a [Layout], pointers: &'a [*mut u8]) -> Self {
-        Self { types, layouts, pointers }
-    }
-
-    fn place(&self, operand: usize, index: &[usize]) -> (*mut u8, usize) {
-        let size = self.types[operand].dtype.size();
-        (self.pointers[operand].wrapping_offset(self.layouts[operand].position(index) * size as isize), size)
+    pub(crate) fn new(call: &'a Call<'a>) -> Self {
+        Self(call)
     }
 }
 
 impl Elements for RawElements<'_> {
     fn read(&self, operand: usize, index: &[usize]) -> Scalar {
-        let (start, size) = self.place(operand, index);
-        // SAFETY: promised to `new`.
-        self.types[operand].dtype.read(unsafe { std::slice::from_raw_parts(start, size) })
+        let (start, dtype) = (self.0.address(operand, index.iter().copied()), self.0.types[operand].dtype);
+        // SAFETY: the element lies in the block's region.
+        dtype.read(unsafe { std::slice::from_raw_parts(start, dtype.size()) })
     }
 
     fn write(&mut self, operand: usize, index: &[usize], value: Scalar) {
-        let (start, size) = self.place(operand, index);
-        // SAFETY: promised to `new`.
-        self.types[operand].dtype.write(value, unsafe { std::slice::from_raw_parts_mut(start, size) });
+        let (start, dtype) = (self.0.address(operand, index.iter().copied()), self.0.types[operand].dtype);
+        // SAFETY: the element lies in the block's region.
+        dtype.write(value, unsafe { std::slice::from_raw_parts_mut(start, dtype.size()) });
     }
 }

@@ -1,0 +1,39 @@
+use std::ops::Range;
+
+use poptorch_primitive::{Layout, Region};
+use poptorch_tensor::TensorType;
+
+use crate::Scratch;
+
+/// Everything that a kernel is given to run one block.
+///
+/// It is made only by [`Kernel::run`](crate::Kernel::run), whose caller vouches for the memory behind it. A function
+/// that takes one may rely on those promises.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub(crate) block: &'a Region,
+    pub(crate) types: &'a [TensorType],
+    pub(crate) layouts: &'a [Layout],
+    pub(crate) pointers: &'a [*mut u8],
+    pub(crate) scratch: Scratch,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) fn strides(&self, operand: usize) -> &'a [isize] {
+        self.layouts[operand].strides()
+    }
+
+    /// The address of an operand's element, which may lie outside the operand. Missing indices are zero.
+    #[inline]
+    pub(crate) fn address<T>(&self, operand: usize, index: impl IntoIterator<Item = usize>) -> *mut T {
+        let steps = index.into_iter().zip(self.strides(operand)).map(|(at, stride)| at as isize * stride);
+        let position = self.layouts[operand].offset() + steps.sum::<isize>();
+        self.pointers[operand].wrapping_offset(position * self.types[operand].dtype.size() as isize).cast()
+    }
+
+    /// The address of the first element of `region`.
+    #[inline]
+    pub(crate) fn corner<T>(&self, operand: usize, region: &[Range<usize>]) -> *mut T {
+        self.address(operand, region.iter().map(|range| range.start))
+    }
+}

@@ -1,0 +1,80 @@
+//! Which code runs a computation.
+
+use poptorch_primitive::{Computation, CrossEntropy, Fault, Layout, Primitive, Product, Scores, Softmax, SoftmaxKind};
+use poptorch_tensor::DType;
+
+use crate::call::Call;
+use crate::conv::ConvKernel;
+use crate::lanes::Routine;
+use crate::map::MapKernel;
+use crate::matmul::MatmulKernel;
+use crate::nest::MAX_RANK;
+use crate::pool::PoolKernel;
+use crate::reduce::ReduceKernel;
+use crate::simd::Simd;
+use crate::{Cpu, softmax};
+
+/// The tuned kernels.
+#[derive(Debug)]
+pub(crate) enum Code {
+    Map(MapKernel),
+    Reduce(ReduceKernel),
+    Matmul(MatmulKernel),
+    Conv(ConvKernel),
+    Pool(PoolKernel),
+    PoolGrad(PoolKernel),
+    Softmax(Softmax),
+    CrossEntropy(CrossEntropy),
+}
+
+impl Code {
+    /// `None` if only the plain loops can run it.
+    pub(crate) fn choose(computation: &Computation, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Option<Self> {
+        if computation.operands().iter().any(|operand| operand.shape.rank() > MAX_RANK) {
+            return None;
+        }
+        Some(match computation.primitive() {
+            Primitive::Map(map) => Self::Map(MapKernel::new(map, layouts)?),
+            Primitive::Reduce(reduce) => Self::Reduce(ReduceKernel::new(reduce, layouts)?),
+            _ if computation.operands()[0].dtype != DType::F32 => return None,
+            Primitive::Contraction(contraction) => match (&contraction.product, Routine::new(&contraction.epilogue)?) {
+                (Product::Matmul, epilogue) => Self::Matmul(MatmulKernel::new(epilogue, layouts, block, cpu)),
+                (product, epilogue) => Self::Conv(ConvKernel::new(product, epilogue, cpu)?),
+            },
+            Primitive::Pool(pool) => Self::Pool(PoolKernel::new(pool)?),
+            Primitive::PoolGrad(gradient) => Self::PoolGrad(PoolKernel::new(&gradient.pool)?),
+            Primitive::Softmax(softmax) if matches!(softmax.kind, SoftmaxKind::Plain | SoftmaxKind::Log) => {
+                Self::Softmax(softmax.clone())
+            }
+            Primitive::CrossEntropy(loss) if matches!(loss.scores, Scores::Logits | Scores::LogProbabilities) => {
+                Self::CrossEntropy(loss.clone())
+            }
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn scratch_bytes(&self, computation: &Computation, block: &[usize]) -> usize {
+        match self {
+            Self::Map(map) => map.scratch_bytes(),
+            Self::Reduce(reduce) => reduce.scratch_bytes(),
+            Self::Matmul(matmul) => matmul.scratch_bytes(block),
+            Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
+            Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
+            Self::Softmax(_) | Self::CrossEntropy(_) => 0,
+        }
+    }
+
+    pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) -> Result<(), Fault> {
+        match self {
+            Self::Map(map) => map.run(simd, call),
+            Self::Reduce(reduce) => reduce.run(simd, call),
+            Self::Matmul(matmul) => matmul.run(simd, call),
+            Self::Conv(conv) => conv.run(simd, call),
+            Self::Pool(pool) => pool.forward(simd, call),
+            Self::PoolGrad(pool) => pool.backward(simd, call),
+            Self::Softmax(kind) => softmax::softmax(simd, kind, call),
+            Self::CrossEntropy(loss) => softmax::cross_entropy(simd, loss, call)?,
+        }
+        Ok(())
+    }
+}

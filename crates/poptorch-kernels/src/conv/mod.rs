@@ -1,0 +1,170 @@
+//! Convolution and its two gradients, each as one matrix product per group.
+//!
+//! The left factor is the image itself: a window's start plus a tap's offset addresses it, so no im2col buffer exists.
+
+mod image;
+mod input_grad;
+
+use std::ops::Range;
+
+use poptorch_primitive::{Conv, Product};
+use poptorch_tensor::TensorType;
+use smallvec::SmallVec;
+
+use crate::call::Call;
+use crate::gemm::{Epilogue, Factor, Gemm};
+use crate::lanes::{Machine, Routine};
+use crate::nest::{MAX_RANK, Offsets};
+use crate::simd::Simd;
+use crate::{Cpu, Scratch};
+use image::{Image, Padder};
+
+/// One entry for each axis.
+type PerAxis<T> = SmallVec<[T; MAX_RANK]>;
+
+#[derive(Clone, Copy, Debug)]
+enum Direction {
+    Forward,
+    InputGrad,
+    FilterGrad,
+}
+
+#[derive(Debug)]
+pub(crate) struct ConvKernel {
+    direction: Direction,
+    conv: Conv,
+    gemm: Gemm,
+    epilogue: Routine,
+    padder: Padder,
+}
+
+impl ConvKernel {
+    pub(crate) fn new(product: &Product, epilogue: Routine, cpu: &Cpu) -> Option<Self> {
+        let (direction, conv) = match product {
+            Product::Conv(conv) => (Direction::Forward, conv),
+            Product::ConvInputGrad(conv, _) => (Direction::InputGrad, conv),
+            Product::ConvFilterGrad(conv) => (Direction::FilterGrad, conv),
+            _ => return None,
+        };
+        Some(Self { direction, conv: conv.clone(), gemm: Gemm::new(cpu), epilogue, padder: Padder::new()? })
+    }
+
+    pub(crate) fn scratch_bytes(&self, types: &[TensorType], block: &[usize]) -> usize {
+        let (windows, rank) = (&self.conv.windows, types[0].shape.rank());
+        let taps = product(windows.iter().map(|window| window.size));
+        let (images, positions) = match self.direction {
+            Direction::FilterGrad => (block[rank], &block[rank + 1..]),
+            _ => (block[0], &block[2..]),
+        };
+        let reaches = windows.iter().zip(positions).map(|(window, &count)| match self.direction {
+            Direction::InputGrad => (count + window.span()) / window.stride + 1,
+            _ => count.saturating_sub(1) * window.stride + window.span(),
+        });
+        let (channels, sites) =
+            (types[0].shape[1] / self.conv.groups, product(positions.iter().copied().chain([images])));
+        let (channels, gemm) = match self.direction {
+            Direction::FilterGrad => (block[1], self.gemm.scratch_bytes(product([block[1], taps]), block[0], sites)),
+            _ => (channels, self.gemm.scratch_bytes(sites, block[1], product([channels, taps]))),
+        };
+        gemm + self.padder.scratch_bytes(product(reaches.chain([images, channels])))
+            + Machine::scratch_bytes(&self.epilogue)
+    }
+
+    pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) {
+        let output = &call.types[call.types.len() - 1].shape;
+        if call.block[..output.rank()].iter().any(Range::is_empty) {
+            return;
+        }
+        let axis = usize::from(!matches!(self.direction, Direction::FilterGrad));
+        let (wanted, each) = (&call.block[axis], output[axis] / self.conv.groups);
+        for group in wanted.start / each..wanted.end.div_ceil(each) {
+            let columns = wanted.start.max(group * each)..wanted.end.min((group + 1) * each);
+            // SAFETY: the columns lie in the block and in this group.
+            unsafe {
+                match self.direction {
+                    Direction::Forward => self.forward(simd, call, group, columns),
+                    Direction::InputGrad => self.input_grad(simd, call, group, columns),
+                    Direction::FilterGrad => self.filter_grad(simd, call, group, columns),
+                }
+            }
+        }
+    }
+
+    /// Rows are output positions, columns are filters, and the depth is the channels and taps.
+    unsafe fn forward<S: Simd>(&self, simd: S, mut call: Call, group: usize, filters: Range<usize>) {
+        let (block, channels, strides) = (call.block, call.types[1].shape[1], call.strides(1));
+        let corner: PerAxis<_> =
+            [block[0].start, filters.start].into_iter().chain(block[2..].iter().map(|range| range.start)).collect();
+        let rows = (0..block.len()).filter(|&axis| axis != 1).map(|axis| (axis, block[axis].len(), 1));
+        // SAFETY: all of these lie in the block's regions.
+        unsafe {
+            let (start, sites, taps) =
+                self.windows(simd, &mut call, &block[0], group * channels..(group + 1) * channels, &block[2..]);
+            let right = Factor {
+                start: call.address(1, [filters.start]),
+                outer: Offsets::new([(filters.len(), strides[0])], &mut call.scratch),
+                depth: Offsets::new(
+                    (1..block.len()).map(|axis| (call.types[1].shape[axis], strides[axis])),
+                    &mut call.scratch,
+                ),
+            };
+            let mut scratch = call.scratch;
+            let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
+            self.gemm.multiply(simd, Factor { start, outer: sites, depth: taps }, right, &mut epilogue, scratch);
+        }
+    }
+
+    /// Rows are the channels and taps, columns are filters, and the depth is the output positions.
+    unsafe fn filter_grad<S: Simd>(&self, simd: S, mut call: Call, group: usize, filters: Range<usize>) {
+        let (rank, first_channel) = (call.types[0].shape.rank(), group * (call.types[0].shape[1] / self.conv.groups));
+        let ((block, summed), strides) = (call.block.split_at(rank), call.strides(1));
+        let channels = first_channel + block[1].start..first_channel + block[1].end;
+        let first_site =
+            [summed[0].start, filters.start].into_iter().chain(summed[1..].iter().map(|range| range.start));
+        let site_strides = strides[..1].iter().chain(&strides[2..]).copied();
+        let rows = (1..rank).map(|axis| (axis, block[axis].len(), 1));
+        // SAFETY: all of these lie in the block's regions.
+        unsafe {
+            let (start, sites, taps) = self.windows(simd, &mut call, &summed[0], channels, &summed[1..]);
+            let right = Factor {
+                start: call.address(1, first_site),
+                outer: Offsets::new([(filters.len(), strides[1])], &mut call.scratch),
+                depth: Offsets::new(summed.iter().map(Range::len).zip(site_strides), &mut call.scratch),
+            };
+            let mut scratch = call.scratch;
+            let mut epilogue =
+                Epilogue::new::<S>(&self.epilogue, &call, &[filters.start, block[1].start], rows, 0, &mut scratch);
+            self.gemm.multiply(simd, Factor { start, outer: taps, depth: sites }, right, &mut epilogue, scratch);
+        }
+    }
+
+    /// The input under some windows: where it starts, the offset of each window, and of each channel's taps.
+    unsafe fn windows<'a, S: Simd>(
+        &self,
+        simd: S,
+        call: &mut Call,
+        images: &Range<usize>,
+        channels: Range<usize>,
+        outputs: &[Range<usize>],
+    ) -> (*const f32, Offsets<'a>, Offsets<'a>) {
+        let windows = &self.conv.windows;
+        let reaches = windows.iter().zip(outputs).map(|(window, outputs)| match outputs.is_empty() {
+            true => 0..0,
+            false => window.position(outputs.start, 0)..window.position(outputs.end - 1, window.size - 1) + 1,
+        });
+        // SAFETY: promised by the caller.
+        unsafe {
+            let Image { start, strides } = self.padder.pad(simd, call, [images, &channels], reaches);
+            let spatial = || windows.iter().zip(outputs).zip(&strides[2..]);
+            let sites = spatial().map(|((window, outputs), stride)| (outputs.len(), stride * window.stride as isize));
+            let taps = spatial().map(|((window, _), stride)| (window.size, stride * window.dilation as isize));
+            let scratch: &mut Scratch = &mut call.scratch;
+            let sites = Offsets::new([(images.len(), strides[0])].into_iter().chain(sites), scratch);
+            (start, sites, Offsets::new([(channels.len(), strides[1])].into_iter().chain(taps), scratch))
+        }
+    }
+}
+
+fn product(factors: impl IntoIterator<Item = usize>) -> usize {
+    factors.into_iter().fold(1, usize::saturating_mul)
+}

@@ -1,0 +1,213 @@
+//! Runs a fused expression over strided operands.
+//!
+//! The operands are cut into chunks small enough that all of an expression's values stay in the first-level cache.
+//! Each instruction then runs over a whole chunk, which spreads the cost of interpreting it. Every value is an `f32`;
+//! a boolean is 0 or 1.
+
+mod arithmetic;
+mod compile;
+mod transfer;
+
+use poptorch_primitive::Expr;
+
+pub(crate) use compile::Routine;
+use compile::Source;
+
+use crate::Scratch;
+use crate::nest::{Level, MAX_OPERANDS, Nest};
+use crate::simd::{MAX_LANES, Simd};
+
+/// The values in one chunk.
+const CHUNK: usize = 512;
+
+/// A loop over the operands of a [`Routine`]: its arguments, then its outputs.
+pub(crate) type Loop = Level<MAX_OPERANDS>;
+
+/// A rectangle of each operand.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane<'a> {
+    pub(crate) corners: &'a [*mut u8; MAX_OPERANDS],
+    pub(crate) rows: &'a Loop,
+    pub(crate) columns: &'a Loop,
+}
+
+/// The part of a plane that is worked on at once. Its values are stored in rows of whole vectors.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Chunk {
+    pub(crate) row: usize,
+    pub(crate) column: usize,
+    pub(crate) height: usize,
+    pub(crate) width: usize,
+    pub(crate) pitch: usize,
+}
+
+/// Where a chunk's values are: vector `i` is at `start + i * step`. The step is 0 if all are the same.
+#[derive(Clone, Copy)]
+pub(crate) struct Values {
+    pub(crate) start: *mut f32,
+    pub(crate) step: usize,
+}
+
+/// A routine with the working memory to run it.
+pub(crate) struct Machine<'a> {
+    routine: &'a Routine,
+    slots: *mut f32,
+    /// Where each node of the expression is.
+    values: [Values; Expr::MAX_NODES],
+}
+
+impl<'a> Machine<'a> {
+    pub(crate) fn scratch_bytes(routine: &Routine) -> usize {
+        Scratch::bytes_of::<f32>(routine.slots * CHUNK)
+    }
+
+    pub(crate) fn new<S: Simd>(routine: &'a Routine, scratch: &mut Scratch) -> Self {
+        let slots = scratch.take::<f32>(routine.slots * CHUNK);
+        let mut values = [Values { start: slots, step: 0 }; Expr::MAX_NODES];
+        for (values, source) in values.iter_mut().zip(&routine.sources) {
+            *values = match source {
+                Source::Slot(slot) => Values { start: slots.wrapping_add(slot * CHUNK), step: S::LANES },
+                Source::Constant(lanes) => Values { start: lanes.as_ptr().cast_mut(), step: 0 },
+            };
+        }
+        Self { routine, slots, values }
+    }
+
+    pub(crate) fn routine(&self) -> &'a Routine {
+        self.routine
+    }
+
+    /// Runs the routine at every turn of `nest`.
+    ///
+    /// # Safety
+    /// As for [`map_plane`](Self::map_plane), at every place that the nest visits.
+    pub(crate) unsafe fn map<S: Simd>(
+        &mut self,
+        simd: S,
+        corners: &[*mut u8; MAX_OPERANDS],
+        mut nest: Nest<MAX_OPERANDS>,
+    ) {
+        let (columns, operands) = (nest.pop(), self.routine.dtypes.len());
+        // An operand that is strided along the columns is best read in squares, across an axis where it is not.
+        let crosswise = (0..operands).filter(|&operand| columns.strides[operand].abs() > 1);
+        let mut partners = crosswise.filter_map(|at| nest.levels().iter().position(|level| level.strides[at] == 1));
+        let rows = match partners.next() {
+            Some(level) => nest.remove(level),
+            None => nest.pop(),
+        };
+        for turn in 0..nest.count() {
+            let corners = self.routine.moved(corners, &nest.offsets(turn));
+            // SAFETY: promised by the caller.
+            unsafe { self.map_plane(simd, Plane { corners: &corners, rows: &rows, columns: &columns }) };
+        }
+    }
+
+    /// Computes and stores the outputs.
+    ///
+    /// # Safety
+    /// The plane of each argument is valid to read, and of each output to write. An output overlaps no other operand,
+    /// except an argument in the very same places.
+    pub(crate) unsafe fn map_plane<S: Simd>(&mut self, simd: S, plane: Plane) {
+        let (routine, mut plane) = (self.routine, plane);
+        let last = routine.dtypes.len() - 1;
+        if plane.rows.strides[last] == 1
+            && plane.rows.size > 1
+            && (plane.columns.strides[last] != 1 || plane.columns.size == 1)
+        {
+            std::mem::swap(&mut plane.rows, &mut plane.columns);
+        }
+        simd.compile(
+            #[inline(always)]
+            || {
+                // SAFETY: promised by the caller.
+                unsafe {
+                    self.for_each_chunk(
+                        simd,
+                        plane,
+                        #[inline(always)]
+                        |machine, chunk| machine.compute_and_store(simd, plane, chunk),
+                    );
+                }
+            },
+        );
+    }
+
+    /// Hands each chunk of the one result to `take`.
+    ///
+    /// # Safety
+    /// The plane of each argument is valid to read.
+    #[inline(always)]
+    pub(crate) unsafe fn scan_plane<S: Simd>(&mut self, simd: S, plane: Plane, mut take: impl FnMut(Values, Chunk)) {
+        // SAFETY: promised by the caller.
+        unsafe {
+            self.for_each_chunk(
+                simd,
+                plane,
+                #[inline(always)]
+                |machine, chunk| {
+                    arithmetic::run(simd, &machine.routine.instructions, &machine.values, chunk.height * chunk.pitch);
+                    take(machine.values[machine.routine.outputs[0].node], chunk);
+                },
+            );
+        }
+    }
+
+    /// Calls `work` with the arguments of each chunk in place.
+    #[inline(always)]
+    unsafe fn for_each_chunk<S: Simd>(&mut self, simd: S, plane: Plane, mut work: impl FnMut(&mut Self, Chunk)) {
+        let (routine, rows, columns) = (self.routine, plane.rows.size, plane.columns.size);
+        let is_crosswise = |arg: &compile::Argument| transfer::is_crosswise(plane, arg.operand);
+        let widest = if routine.arguments.iter().any(is_crosswise) { CHUNK / MAX_LANES } else { CHUNK };
+        let tallest = CHUNK / columns.clamp(1, widest).next_multiple_of(S::LANES);
+        // What each argument's slot holds. A broadcast argument is often the same for the next chunk.
+        let mut held = [(std::ptr::null_mut(), 0); MAX_OPERANDS];
+        for row in (0..rows).step_by(tallest) {
+            for column in (0..columns).step_by(widest) {
+                let (height, width) = (tallest.min(rows - row), widest.min(columns - column));
+                let chunk = Chunk { row, column, height, width, pitch: width.next_multiple_of(S::LANES) };
+                for (argument, held) in routine.arguments.iter().zip(&mut held) {
+                    let place = transfer::Place::new(plane, argument.operand, routine.dtypes[argument.operand], chunk);
+                    if place.is_dense(chunk) {
+                        self.values[argument.node] = Values { start: place.start.cast(), step: S::LANES };
+                        continue;
+                    }
+                    let (slot, is_uniform) = (self.slots.wrapping_add(argument.slot * CHUNK), place.is_uniform());
+                    let extent = if is_uniform { Chunk { height: 1, width: 1, ..chunk } } else { chunk };
+                    let wanted = (place.start, extent.height * CHUNK + extent.width);
+                    if std::mem::replace(held, wanted) != wanted {
+                        // SAFETY: the chunk lies in the plane and fits a slot.
+                        unsafe { place.load(simd, extent, slot) };
+                    }
+                    self.values[argument.node] = Values { start: slot, step: if is_uniform { 0 } else { S::LANES } };
+                }
+                work(self, chunk);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn compute_and_store<S: Simd>(&mut self, simd: S, plane: Plane, chunk: Chunk) {
+        let routine = self.routine;
+        let place = |output: &compile::Output| {
+            transfer::Place::new(plane, output.operand, routine.dtypes[output.operand], chunk)
+        };
+        for output in &routine.outputs {
+            let Some(slot) = output.own_slot else { continue };
+            let (place, mut still_needed) = (place(output), output.arguments_read_later.iter());
+            let is_direct =
+                place.is_dense(chunk) && still_needed.all(|&node| self.values[node].start != place.start.cast());
+            self.values[output.node].start =
+                if is_direct { place.start.cast() } else { self.slots.wrapping_add(slot * CHUNK) };
+        }
+        // SAFETY: every value is in a slot, or is a dense chunk of an operand.
+        unsafe {
+            arithmetic::run(simd, &routine.instructions, &self.values, chunk.height * chunk.pitch);
+            for output in &routine.outputs {
+                let (place, values) = (place(output), self.values[output.node]);
+                if values.start != place.start.cast() {
+                    place.store(simd, chunk, values);
+                }
+            }
+        }
+    }
+}

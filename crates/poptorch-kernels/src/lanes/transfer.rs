@@ -1,0 +1,121 @@
+//! Between an operand's memory and a slot.
+
+use poptorch_tensor::DType;
+
+use super::{Chunk, Plane, Values};
+use crate::simd::{Simd, memory};
+
+/// Whether an operand's neighbours lie down the plane's rows, not along them.
+#[inline(always)]
+pub(super) fn is_crosswise(plane: Plane, operand: usize) -> bool {
+    plane.rows.strides[operand] == 1 && plane.rows.size > 2 && plane.columns.strides[operand].abs() > 1
+}
+
+/// One chunk of one operand.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) start: *mut u8,
+    dtype: DType,
+    row_stride: isize,
+    column_stride: isize,
+    is_crosswise: bool,
+}
+
+impl Place {
+    #[inline(always)]
+    pub(super) fn new(plane: Plane, operand: usize, dtype: DType, chunk: Chunk) -> Self {
+        let (row_stride, column_stride) = (plane.rows.strides[operand], plane.columns.strides[operand]);
+        let offset = chunk.row as isize * row_stride + chunk.column as isize * column_stride;
+        let start = plane.corners[operand].wrapping_offset(offset * dtype.size() as isize);
+        Self { start, dtype, row_stride, column_stride, is_crosswise: is_crosswise(plane, operand) }
+    }
+
+    /// Whether it is laid out as a slot is, so that instructions can use it where it lies.
+    #[inline(always)]
+    pub(super) fn is_dense(&self, chunk: Chunk) -> bool {
+        let rows_touch = chunk.height == 1 || self.row_stride == chunk.pitch as isize;
+        self.dtype == DType::F32 && self.column_stride == 1 && chunk.width == chunk.pitch && rows_touch
+    }
+
+    #[inline(always)]
+    pub(super) fn is_uniform(&self) -> bool {
+        self.row_stride == 0 && self.column_stride == 0
+    }
+
+    #[inline(always)]
+    fn row<T>(&self, row: usize) -> *mut T {
+        self.start.wrapping_offset(row as isize * self.row_stride * self.dtype.size() as isize).cast()
+    }
+
+    /// # Safety
+    /// The chunk is valid to read, and `slot` holds its rows.
+    #[inline(always)]
+    pub(super) unsafe fn load<S: Simd>(&self, simd: S, Chunk { height, width, pitch, .. }: Chunk, slot: *mut f32) {
+        // SAFETY: promised by the caller.
+        unsafe {
+            if self.dtype != DType::F32 {
+                (0..height).for_each(|row| self.convert_row(row, width, slot.add(row * pitch), S::LANES));
+            } else if self.is_crosswise {
+                simd.compile(
+                    #[inline(always)]
+                    || memory::transpose(simd, (self.row(0), self.column_stride), (height, width), (slot, pitch)),
+                );
+            } else {
+                for row in 0..height {
+                    memory::gather(simd, self.row(row), self.column_stride, width, slot.add(row * pitch));
+                }
+            }
+        }
+    }
+
+    /// Fills whole vectors, the last by repeating its last value.
+    unsafe fn convert_row(&self, row: usize, width: usize, to: *mut f32, lanes: usize) {
+        // SAFETY: promised to `load`.
+        unsafe {
+            let (from, size) = (self.row::<u8>(row), self.dtype.size());
+            let (values, padding) =
+                std::slice::from_raw_parts_mut(to, width.next_multiple_of(lanes)).split_at_mut(width);
+            let places = (0..).map(|column| from.wrapping_offset(column * self.column_stride * size as isize));
+            let pairs = values.iter_mut().zip(places);
+            match self.dtype {
+                DType::Bool => pairs.for_each(|(value, from)| *value = f32::from(*from != 0)),
+                DType::U8 => pairs.for_each(|(value, from)| *value = f32::from(*from)),
+                DType::F64 => pairs.for_each(|(value, from)| *value = *from.cast::<f64>() as f32),
+                dtype => pairs.for_each(|(value, from)| {
+                    *value = DType::F32.cast(dtype.read(std::slice::from_raw_parts(from, size))).to_f64() as f32;
+                }),
+            }
+            padding.fill(values[width - 1]);
+        }
+    }
+
+    /// # Safety
+    /// The chunk is valid to write, and is of `f32` or booleans. `values` holds its rows.
+    #[inline(always)]
+    pub(super) unsafe fn store<S: Simd>(&self, simd: S, Chunk { height, width, pitch, .. }: Chunk, values: Values) {
+        let moves = usize::from(values.step != 0);
+        for row in 0..height {
+            // SAFETY: promised by the caller.
+            unsafe {
+                let from = values.start.add(row * pitch * moves);
+                if self.dtype == DType::Bool {
+                    let to = self.row::<u8>(row);
+                    (0..width).for_each(|at| {
+                        *to.offset(at as isize * self.column_stride) = u8::from(*from.add(at * moves) != 0.0)
+                    });
+                    continue;
+                }
+                for at in (0..width).step_by(S::LANES) {
+                    let to = self.row::<f32>(row).offset(at as isize * self.column_stride);
+                    memory::store(
+                        simd,
+                        to,
+                        self.column_stride,
+                        S::LANES.min(width - at),
+                        simd.load(from.add(at * moves)),
+                    );
+                }
+            }
+        }
+    }
+}

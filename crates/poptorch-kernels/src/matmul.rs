@@ -1,0 +1,72 @@
+//! Stacks of matrix products.
+
+use poptorch_primitive::{Layout, Region};
+
+use crate::Cpu;
+use crate::call::Call;
+use crate::gemm::{Epilogue, Factor, Gemm};
+use crate::lanes::{Machine, Routine};
+use crate::nest::Offsets;
+use crate::simd::Simd;
+
+#[derive(Debug)]
+pub(crate) struct MatmulKernel {
+    gemm: Gemm,
+    epilogue: Routine,
+    /// Which factor gives the rows: 0, or 1 to compute the transposed product, which has the same bits.
+    left: usize,
+}
+
+impl MatmulKernel {
+    pub(crate) fn new(epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
+        let left = usize::from(estimate(1, layouts, block, cpu) < estimate(0, layouts, block, cpu));
+        Self { gemm: Gemm::new(cpu), epilogue, left }
+    }
+
+    pub(crate) fn scratch_bytes(&self, block: &[usize]) -> usize {
+        let [rows, columns] = [self.left, 1 - self.left].map(|factor| block[block.len() - 3 + factor]);
+        self.gemm.scratch_bytes(rows, columns, block[block.len() - 1]) + Machine::scratch_bytes(&self.epilogue)
+    }
+
+    pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) {
+        let (stacked, depth) = (call.block.len() - 3, &call.block[call.block.len() - 1]);
+        let mut corners = Region::from(&call.block[..stacked + 2]);
+        if corners.elements() == 0 {
+            return;
+        }
+        corners[stacked..].iter_mut().for_each(|range| range.end = range.start + 1);
+        corners.for_each(|corner| {
+            let mut scratch = call.scratch;
+            let [left, right] = [self.left, 1 - self.left].map(|factor| {
+                let (outer, inner, strides) = (stacked + factor, stacked + 1 - factor, call.strides(factor));
+                let index = corner.iter().enumerate().map(|(axis, &at)| if axis == inner { depth.start } else { at });
+                // SAFETY: the lists last only as long as this product.
+                unsafe {
+                    let outer = Offsets::new([(call.block[outer].len(), strides[outer])], &mut scratch);
+                    let depth = Offsets::new([(depth.len(), strides[inner])], &mut scratch);
+                    Factor { start: call.address(factor, index), outer, depth }
+                }
+            });
+            let (rows, columns) = ([(stacked + self.left, left.outer.len(), 1)], stacked + 1 - self.left);
+            let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, corner, rows, columns, &mut scratch);
+            // SAFETY: the factors and the epilogue cover one matrix of the block.
+            unsafe { self.gemm.multiply(simd, left, right, &mut epilogue, scratch) };
+        });
+    }
+}
+
+/// Roughly the cycles that one matrix of a block takes, if factor `left` gives the rows.
+fn estimate(left: usize, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> f64 {
+    let (row_axis, column_axis) = (block.len() - 3 + left, block.len() - 2 - left);
+    let [rows, columns, depth] = [row_axis, column_axis, block.len() - 1].map(|axis| block[axis] as f64);
+    let lanes = cpu.instruction_set().lanes() as f64;
+    let is_along = |operand: usize, axis: usize| {
+        layouts[operand].strides()[axis].abs() <= 1 || layouts[operand].shape()[axis] == 1
+    };
+    // A narrow tile waits for each sum, and so takes as long as one of a vector and a half.
+    let arithmetic = rows.max(4.0) * (columns / lanes).ceil().max(1.5) * depth / 2.0;
+    let pack_right = columns * depth * if is_along(1 - left, column_axis) { 0.3 } else { 0.6 };
+    let pack_left = rows * depth * if is_along(left, column_axis) { 0.0 } else { 0.5 };
+    let crosswise = (2..layouts.len()).filter(|&operand| !is_along(operand, column_axis)).count();
+    arithmetic + pack_right + pack_left + rows * columns * if crosswise > 0 { 0.5 * crosswise as f64 } else { 0.0 }
+}

@@ -1,0 +1,102 @@
+//! One interface to every instruction set, so that each kernel is written once.
+
+pub(crate) mod math;
+pub(crate) mod memory;
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::{Avx2, Avx512};
+
+/// The lanes of the widest vector.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Vectors of `f32`. A value of the type proves that the processor has the instructions.
+///
+/// Code that calls these methods must be inlined into [`compile`](Simd::compile), or each becomes a function call.
+pub(crate) trait Simd: Copy {
+    type Vector: Copy;
+    type Mask: Copy;
+    const LANES: usize;
+
+    /// Runs `work`, which should be marked `#[inline(always)]`, as a function compiled for these instructions.
+    fn compile<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// # Safety
+    /// A whole vector at `from` is valid to read.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+
+    /// # Safety
+    /// A whole vector at `to` is valid to write.
+    unsafe fn store(self, to: *mut f32, value: Self::Vector);
+
+    /// The other lanes are zero.
+    ///
+    /// # Safety
+    /// `count` values, at most a vector's, are valid to read.
+    unsafe fn load_first(self, from: *const f32, count: usize) -> Self::Vector;
+
+    /// # Safety
+    /// `count` values, at most a vector's, are valid to write.
+    unsafe fn store_first(self, to: *mut f32, count: usize, value: Self::Vector);
+
+    /// Starts to bring a cache line near. Any address will do.
+    fn prefetch(self, _line: *const f32) {}
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn sqrt(self, x: Self::Vector) -> Self::Vector;
+    fn abs(self, x: Self::Vector) -> Self::Vector;
+    fn floor(self, x: Self::Vector) -> Self::Vector;
+    /// 2 to the power of a whole number from -126 to 127.
+    fn power_of_two(self, exponent: Self::Vector) -> Self::Vector;
+
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn less_equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// `a` where the mask is set, else `b`.
+    fn select(self, mask: Self::Mask, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Transposes the square that the first [`LANES`](Simd::LANES) vectors make.
+    fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
+}
+
+/// Evaluates `$work` with `$simd` bound to the [`Simd`] of a [`Cpu`](crate::Cpu).
+macro_rules! with_simd {
+    ($cpu:expr, |$simd:ident| $work:expr) => {{
+        use $crate::{InstructionSet, simd};
+        match $cpu.instruction_set() {
+            InstructionSet::Portable8 => {
+                let $simd = simd::Portable::<8>;
+                $work
+            }
+            InstructionSet::Portable16 => {
+                let $simd = simd::Portable::<16>;
+                $work
+            }
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => {
+                let $simd = simd::Avx2::of($cpu);
+                $work
+            }
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512 => {
+                let $simd = simd::Avx512::of($cpu);
+                $work
+            }
+            _ => {
+                let $simd = simd::Portable::<4>;
+                $work
+            }
+        }
+    }};
+}
+pub(crate) use with_simd;

@@ -1,0 +1,88 @@
+use std::array::from_fn;
+
+use super::{MAX_LANES, Simd};
+
+/// Arrays of `N` lanes, for the compiler to vectorise.
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<const N: usize>;
+
+macro_rules! lanewise {
+    ($($name:ident($($arg:ident),*) -> $Output:ident = $value:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: [f32; N]),*) -> Self::$Output {
+            let mut result = [Default::default(); N];
+            for (lane, result) in result.iter_mut().enumerate() {
+                $(let $arg = $arg[lane];)*
+                *result = $value;
+            }
+            result
+        }
+    )*};
+}
+
+impl<const N: usize> Simd for Portable<N> {
+    type Vector = [f32; N];
+    type Mask = [bool; N];
+    const LANES: usize = N;
+
+    #[inline(never)]
+    fn compile<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> [f32; N] {
+        [value; N]
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> [f32; N] {
+        // SAFETY: promised by the caller.
+        unsafe { from.cast::<[f32; N]>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, value: [f32; N]) {
+        // SAFETY: promised by the caller.
+        unsafe { to.cast::<[f32; N]>().write(value) }
+    }
+
+    #[inline]
+    unsafe fn load_first(self, from: *const f32, count: usize) -> [f32; N] {
+        // SAFETY: promised by the caller.
+        from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { 0.0 })
+    }
+
+    #[inline]
+    unsafe fn store_first(self, to: *mut f32, count: usize, value: [f32; N]) {
+        // SAFETY: promised by the caller.
+        unsafe { to.copy_from_nonoverlapping(value.as_ptr(), count) }
+    }
+
+    lanewise! {
+        add(a, b) -> Vector = a + b;
+        sub(a, b) -> Vector = a - b;
+        mul(a, b) -> Vector = a * b;
+        div(a, b) -> Vector = a / b;
+        // Where the instruction may be missing, a fused one is a slow library call.
+        mul_add(a, b, c) -> Vector = if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
+        sqrt(x) -> Vector = x.sqrt();
+        abs(x) -> Vector = x.abs();
+        floor(x) -> Vector = x.floor();
+        power_of_two(x) -> Vector = f32::from_bits(((x as i32).wrapping_add(127) as u32) << 23);
+        less(a, b) -> Mask = a < b;
+        less_equal(a, b) -> Mask = a <= b;
+        equal(a, b) -> Mask = a == b;
+    }
+
+    #[inline(always)]
+    fn select(self, mask: [bool; N], a: [f32; N], b: [f32; N]) -> [f32; N] {
+        from_fn(|lane| if mask[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline]
+    fn transpose(self, square: &mut [[f32; N]; MAX_LANES]) {
+        let rows: [[f32; N]; N] = from_fn(|row| square[row]);
+        (0..N).for_each(|column| square[column] = from_fn(|row| rows[row][column]));
+    }
+}

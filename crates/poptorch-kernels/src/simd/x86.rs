@@ -1,0 +1,174 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Simd};
+use crate::{Cpu, InstructionSet};
+
+/// Proof of AVX2 and FMA.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+/// Proof of AVX-512F, AVX2 and FMA.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx2 {
+    pub(crate) fn of(cpu: &Cpu) -> Self {
+        assert_eq!(cpu.instruction_set(), InstructionSet::Avx2);
+        Self(())
+    }
+
+    #[inline(always)]
+    fn first(self, count: usize) -> __m256i {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+    }
+}
+
+impl Avx512 {
+    pub(crate) fn of(cpu: &Cpu) -> Self {
+        assert_eq!(cpu.instruction_set(), InstructionSet::Avx512);
+        Self(())
+    }
+
+    #[inline(always)]
+    fn first(self, count: usize) -> __mmask16 {
+        ((1_u32 << count) - 1) as __mmask16
+    }
+}
+
+macro_rules! methods {
+    ($self:ident, $features:literal; safe { $($name:ident($($arg:ident: $Arg:ty),*) -> $Out:ty = $body:expr;)* }
+     unsafe { $($access:ident($($param:ident: $Param:ty),*) -> $Ret:ty = $code:expr;)* }) => {
+        #[inline(always)]
+        fn compile<R>($self, work: impl FnOnce() -> R) -> R {
+            #[target_feature(enable = $features)]
+            #[inline(never)]
+            fn run<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: `self` proves the instructions.
+            unsafe { run(work) }
+        }
+
+        $(#[inline(always)]
+        fn $name($self, $($arg: $Arg),*) -> $Out {
+            // SAFETY: `self` proves the instructions.
+            unsafe { $body }
+        })*
+
+        $(#[inline(always)]
+        unsafe fn $access($self, $($param: $Param),*) -> $Ret {
+            // SAFETY: `self` proves the instructions, and the caller promises the memory.
+            unsafe { $code }
+        })*
+    };
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    type Mask = __m256;
+    const LANES: usize = 8;
+
+    methods! {
+        self, "avx2,fma";
+        safe {
+            splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+            prefetch(line: *const f32) -> () = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+            add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+            sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+            mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+            div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+            mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+            sqrt(x: __m256) -> __m256 = _mm256_sqrt_ps(x);
+            abs(x: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
+            floor(x: __m256) -> __m256 = _mm256_floor_ps(x);
+            power_of_two(x: __m256) -> __m256 = _mm256_castsi256_ps(
+                _mm256_slli_epi32::<23>(_mm256_add_epi32(_mm256_cvtps_epi32(x), _mm256_set1_epi32(127)))
+            );
+            less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
+            less_equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(a, b);
+            equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
+            select(mask: __m256, a: __m256, b: __m256) -> __m256 = _mm256_blendv_ps(b, a, mask);
+            transpose(square: &mut [__m256; MAX_LANES]) -> () = {
+                let mut quads = *square;
+                for base in [0, 4] {
+                    let [a, b, c, d] = [square[base], square[base + 1], square[base + 2], square[base + 3]];
+                    let (low_ab, high_ab) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                    let (low_cd, high_cd) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    quads[base] = _mm256_shuffle_ps::<0x44>(low_ab, low_cd);
+                    quads[base + 1] = _mm256_shuffle_ps::<0xee>(low_ab, low_cd);
+                    quads[base + 2] = _mm256_shuffle_ps::<0x44>(high_ab, high_cd);
+                    quads[base + 3] = _mm256_shuffle_ps::<0xee>(high_ab, high_cd);
+                }
+                for row in 0..4 {
+                    square[row] = _mm256_permute2f128_ps::<0x20>(quads[row], quads[row + 4]);
+                    square[row + 4] = _mm256_permute2f128_ps::<0x31>(quads[row], quads[row + 4]);
+                }
+            };
+        }
+        unsafe {
+            load(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+            store(to: *mut f32, value: __m256) -> () = _mm256_storeu_ps(to, value);
+            load_first(from: *const f32, count: usize) -> __m256 = _mm256_maskload_ps(from, self.first(count));
+            store_first(to: *mut f32, count: usize, value: __m256) -> () =
+                _mm256_maskstore_ps(to, self.first(count), value);
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    type Vector = __m512;
+    type Mask = __mmask16;
+    const LANES: usize = 16;
+
+    methods! {
+        self, "avx512f,avx2,fma";
+        safe {
+            splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+            prefetch(line: *const f32) -> () = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+            add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+            sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+            mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+            div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+            mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+            sqrt(x: __m512) -> __m512 = _mm512_sqrt_ps(x);
+            abs(x: __m512) -> __m512 = _mm512_abs_ps(x);
+            floor(x: __m512) -> __m512 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
+            power_of_two(x: __m512) -> __m512 = _mm512_scalef_ps(_mm512_set1_ps(1.0), x);
+            less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
+            less_equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
+            equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);
+            select(mask: __mmask16, a: __m512, b: __m512) -> __m512 = _mm512_mask_blend_ps(mask, b, a);
+            transpose(square: &mut [__m512; MAX_LANES]) -> () = {
+                let mut quads = *square;
+                for base in [0, 4, 8, 12] {
+                    let [a, b, c, d] = [square[base], square[base + 1], square[base + 2], square[base + 3]];
+                    let (low_ab, high_ab) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+                    let (low_cd, high_cd) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                    quads[base] = _mm512_shuffle_ps::<0x44>(low_ab, low_cd);
+                    quads[base + 1] = _mm512_shuffle_ps::<0xee>(low_ab, low_cd);
+                    quads[base + 2] = _mm512_shuffle_ps::<0x44>(high_ab, high_cd);
+                    quads[base + 3] = _mm512_shuffle_ps::<0xee>(high_ab, high_cd);
+                }
+                for row in 0..4 {
+                    let [a, b, c, d] = [quads[row], quads[row + 4], quads[row + 8], quads[row + 12]];
+                    let (even_ab, odd_ab) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+                    let (even_cd, odd_cd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                    square[row] = _mm512_shuffle_f32x4::<0x88>(even_ab, even_cd);
+                    square[row + 4] = _mm512_shuffle_f32x4::<0x88>(odd_ab, odd_cd);
+                    square[row + 8] = _mm512_shuffle_f32x4::<0xdd>(even_ab, even_cd);
+                    square[row + 12] = _mm512_shuffle_f32x4::<0xdd>(odd_ab, odd_cd);
+                }
+            };
+        }
+        unsafe {
+            load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+            store(to: *mut f32, value: __m512) -> () = _mm512_storeu_ps(to, value);
+            load_first(from: *const f32, count: usize) -> __m512 = _mm512_maskz_loadu_ps(self.first(count), from);
+            store_first(to: *mut f32, count: usize, value: __m512) -> () =
+                _mm512_mask_storeu_ps(to, self.first(count), value);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Softmax and cross-entropy, a line of scores at a time.
+
+use poptorch_primitive::{CrossEntropy, Elements, Fault, Scores, Softmax, SoftmaxKind};
+
+use crate::call::Call;
+use crate::nest::{Level, Nest};
+use crate::plain::RawElements;
+use crate::simd::{Simd, math, memory};
+
+pub(crate) fn softmax<S: Simd>(simd: S, softmax: &Softmax, call: Call) {
+    let strides = |axis: usize| [call.strides(0)[axis], call.strides(1)[axis]];
+    let others = (0..call.block.len()).filter(|&axis| axis != softmax.axis);
+    let lines: Nest<2> = others.map(|axis| Level::new(call.block[axis].len(), strides(axis))).collect();
+    let (corners, along) = ([0, 1].map(|operand| call.corner::<f32>(operand, call.block)), strides(softmax.axis));
+    for offsets in (0..lines.count()).map(|turn| lines.offsets(turn)) {
+        let [scores, results] = [0, 1].map(|at| (corners[at].wrapping_offset(offsets[at]), along[at]));
+        // SAFETY: a whole line of the block lies in both regions.
+        unsafe { normalise(simd, softmax.kind, scores, results, call.block[softmax.axis].len()) };
+    }
+}
+
+pub(crate) fn cross_entropy<S: Simd>(simd: S, loss: &CrossEntropy, call: Call) -> Result<(), Fault> {
+    let (classes, labels) = (call.block[1].len(), RawElements::new(&call));
+    for row in call.block[0].clone() {
+        let label = loss.class(labels.read(1, &[row]), row, classes)?;
+        let [scores, slopes] = [0, 3].map(|at| (call.address::<f32>(at, [row]), call.strides(at)[1]));
+        let of_class = |(line, stride): (*mut f32, isize), class: usize| line.wrapping_offset(class as isize * stride);
+        // SAFETY: the row lies in every region, and the label is one of its classes.
+        unsafe {
+            let (greatest, log_sum) = if label.is_some() && loss.scores == Scores::Logits {
+                normalise(simd, SoftmaxKind::Plain, scores, slopes, classes)
+            } else {
+                (0..classes).for_each(|class| *of_class(slopes, class) = 0.0);
+                (0.0, 0.0)
+            };
+            *call.address::<f32>(2, [row]) = label.map_or(0.0, |label| {
+                *of_class(slopes, label) -= 1.0;
+                log_sum - (*of_class(scores, label) - greatest)
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Writes one line's softmax. Returns the greatest score, and the log of the sum of exponentials measured from it.
+///
+/// # Safety
+/// Both lines, each a start and a stride, are valid for `count` values.
+unsafe fn normalise<S: Simd>(
+    simd: S,
+    kind: SoftmaxKind,
+    (scores, from): (*mut f32, isize),
+    (results, to): (*mut f32, isize),
+    count: usize,
+) -> (f32, f32) {
+    let vectors = (0..count).step_by(S::LANES).map(|at| (at as isize, S::LANES.min(count - at)));
+    simd.compile(
+        #[inline(always)]
+        // SAFETY: promised by the caller.
+        || unsafe {
+            let (lowest, zero) = (simd.splat(f32::NEG_INFINITY), simd.splat(0.0));
+            let (mut greatest, mut sum) = (lowest, zero);
+            for (at, lanes) in vectors.clone() {
+                let score =
+                    math::keep_first(simd, memory::load(simd, scores.offset(at * from), from, lanes), lanes, lowest);
+                greatest = simd.select(simd.less(greatest, score), score, greatest);
+            }
+            let greatest = math::fold_lanes(simd, greatest, f32::max);
+            for (at, lanes) in vectors.clone() {
+                let shifted = simd.sub(memory::load(simd, scores.offset(at * from), from, lanes), simd.splat(greatest));
+                let weight = math::exp(simd, shifted);
+                sum = simd.add(sum, math::keep_first(simd, weight, lanes, zero));
+                memory::store(
+                    simd,
+                    results.offset(at * to),
+                    to,
+                    lanes,
+                    if kind == SoftmaxKind::Log { shifted } else { weight },
+                );
+            }
+            let sum = math::fold_lanes(simd, sum, |a, b| a + b);
+            let log_sum = sum.ln();
+            for (at, lanes) in vectors.clone() {
+                let stored = memory::load(simd, results.offset(at * to), to, lanes);
+                let result = match kind {
+                    SoftmaxKind::Log => simd.sub(stored, simd.splat(log_sum)),
+                    _ => simd.div(stored, simd.splat(sum)),
+                };
+                memory::store(simd, results.offset(at * to), to, lanes, result);
+            }
+            (greatest, log_sum)
+        },
+    )
+}

@@ -1,0 +1,267 @@
+//! Every tuned kernel, at odd sizes and in odd layouts, on every instruction set that this processor has.
+
+mod support;
+
+use poptorch_kernels::{Cpu, Kernel, KernelError};
+use poptorch_primitive::{
+    BinaryOp, Computation, Contraction, Conv, CrossEntropy, Expr, Fault, Layout, Map, Pool, PoolGrad, Pooling,
+    Primitive, Product, Reduce, Reduction, Rounding, Scores, Softmax, SoftmaxKind, Term, UnaryOp, Window,
+};
+use poptorch_tensor::DType::{Bool, F32, F64, I64, U8};
+use poptorch_tensor::{Shape, Tensor};
+use rand::Rng;
+use rand::seq::IndexedRandom;
+use support::{Random, check, cpus, for_seeds, odd_size, tensor};
+
+const EXACT: f64 = 0.0;
+
+/// `shape` with some axes of size 1.
+fn broadcast_from(random: &mut Random, shape: &[usize]) -> Vec<usize> {
+    shape.iter().map(|&size| if random.random_bool(0.3) { 1 } else { size }).collect()
+}
+
+fn shape(random: &mut Random) -> Vec<usize> {
+    let limits: &[usize] =
+        [&[][..], &[1030], &[130, 130], &[7, 33, 33], &[3, 33, 5, 9], &[3, 1030]].choose(random).unwrap();
+    limits.iter().map(|&limit| if random.random_bool(0.02) { 0 } else { odd_size(random, limit) }).collect()
+}
+
+/// Checks a product, bare or with a bias, an activation and a second output.
+fn check_product(random: &mut Random, product: Product, a: &[usize], b: &[usize]) {
+    let shape = product.shape(&a.into(), &b.into()).unwrap();
+    let mut inputs = vec![tensor(random, F32, a), tensor(random, F32, b)];
+    let mut epilogue = Expr::identity(F32);
+    if random.random() {
+        let (biased, bias) = (Term::arg(0) + Term::arg(1), broadcast_from(random, &shape));
+        epilogue = Expr::new(&[F32, F32], &[biased.max(0.0), biased * 2.0]).unwrap();
+        inputs.push(tensor(random, F32, &bias));
+    }
+    check(random, Contraction::new(product, epilogue), &inputs, &[a, b, &shape], EXACT);
+}
+
+#[test]
+fn matmul() {
+    for_seeds(200, |random| {
+        let limits =
+            *[[65, 65, 65], [130, 9, 130], [9, 1030, 33], [1030, 17, 9], [7, 17, 1030]].choose(random).unwrap();
+        let [m, k, n] = limits.map(|limit| if random.random_bool(0.02) { 0 } else { odd_size(random, limit) });
+        let stack: &[usize] = [&[][..], &[], &[], &[2], &[2, 1]].choose(random).unwrap();
+        check_product(random, Product::Matmul, &[stack, &[m, k]].concat(), &[stack, &[k, n]].concat());
+    });
+}
+
+/// Sizes past every cache block, against a direct loop, in all four transposes.
+#[test]
+fn large_matmul() {
+    for_seeds(1, |random| {
+        for [m, k, n] in [[1100, 1100, 70], [50, 400, 1100], [70, 2100, 300]] {
+            let inputs = [tensor(random, F32, &[m, k]), tensor(random, F32, &[k, n])];
+            let (a, b) = (inputs[0].values::<f32>().unwrap(), inputs[1].values::<f32>().unwrap());
+            let matmul = Contraction::new(Product::Matmul, Expr::identity(F32));
+            let matmul =
+                Computation::new(matmul.into(), inputs.iter().map(|input| input.ty().clone()).collect()).unwrap();
+            for (of_a, of_b) in [([0, 1], [0, 1]), ([0, 1], [1, 0]), ([1, 0], [0, 1]), ([1, 0], [1, 0])] {
+                let layouts =
+                    [Layout::dense(&[m, k], &of_a), Layout::dense(&[k, n], &of_b), Layout::row_major(&[m, n])];
+                let [[a0, a1], [b0, b1]] = [0, 1].map(|at| [0, 1].map(|axis| layouts[at].strides()[axis] as usize));
+                let sum = |at: usize| (0..k).map(|p| a[at / n * a0 + p * a1] * b[p * b0 + at % n * b1]).sum();
+                let (expected, block): (Vec<f32>, _) = ((0..m * n).map(sum).collect(), matmul.whole());
+                for cpu in cpus() {
+                    let mut outputs = [Tensor::zeros(matmul.outputs()[0].clone()).unwrap()];
+                    Kernel::new(&matmul, &layouts, &block.shape(), &cpu)
+                        .unwrap()
+                        .run_on(&block, &inputs, &mut outputs)
+                        .unwrap();
+                    assert!(outputs[0].values::<f32>().unwrap() == expected, "{cpu:?} {layouts:?}");
+                }
+            }
+        }
+    });
+}
+
+/// Windows over one to three axes, and sizes that they fit.
+fn windows(random: &mut Random) -> (Vec<Window>, Vec<usize>) {
+    let axes = *[1, 2, 2, 2, 3].choose(random).unwrap();
+    let one = |_| {
+        let [size, stride, dilation] = [4 - axes / 2, 3, 2].map(|limit| random.random_range(1..=limit));
+        let padding = if random.random() { (random.random_range(0..3), random.random_range(0..3)) } else { (0, 0) };
+        let window = Window::new(size, stride, dilation, padding);
+        (
+            window,
+            window.span().saturating_sub(padding.0 + padding.1).max(1) + random.random_range(0..[30, 7, 3][axes - 1]),
+        )
+    };
+    (0..axes).map(one).unzip()
+}
+
+#[test]
+fn convolution_and_its_gradients() {
+    for_seeds(120, |random| {
+        let ((windows, sizes), groups) = (windows(random), *[1, 1, 2, 3].choose(random).unwrap());
+        let limits = *[[5, 5], [17, 17], [65, 3], [3, 65]].choose(random).unwrap();
+        let ([channels, filters], batch) =
+            (limits.map(|limit| odd_size(random, limit)), *[0, 1, 1, 1, 2, 2, 3].choose(random).unwrap());
+        let input: Shape = [batch, channels * groups].into_iter().chain(sizes).collect();
+        let weights: Shape =
+            [filters * groups, channels].into_iter().chain(windows.iter().map(|window| window.size)).collect();
+        let conv = Conv::new(windows, groups);
+        let output = Product::Conv(conv.clone()).shape(&input, &weights).unwrap();
+        check_product(random, Product::Conv(conv.clone()), &input, &weights);
+        check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, &weights);
+        check_product(random, Product::ConvFilterGrad(conv), &input, &output);
+    });
+}
+
+/// Turns a few elements into NaN or an infinity.
+fn with_specials(random: &mut Random, mut x: Tensor) -> Tensor {
+    for value in x.values_mut::<f32>().unwrap() {
+        if random.random_bool(0.02) {
+            *value = *[f32::NAN, f32::INFINITY, f32::NEG_INFINITY].choose(random).unwrap();
+        }
+    }
+    x
+}
+
+#[test]
+fn pooling_and_its_gradient() {
+    for_seeds(200, |random| {
+        let (windows, sizes) = windows(random);
+        let pooling =
+            *[Pooling::Max, Pooling::Max, Pooling::Average, Pooling::AverageWithPadding].choose(random).unwrap();
+        let pool = Pool::new(pooling, windows, *[Rounding::Floor, Rounding::Ceil].choose(random).unwrap());
+        let input: Shape = [random.random_range(1..3), odd_size(random, 33)].into_iter().chain(sizes).collect();
+        let x = tensor(random, F32, &input);
+        let x = with_specials(random, x);
+        let output = Primitive::from(pool.clone()).infer(&[x.ty().clone()]).unwrap();
+        let dy = tensor(random, F32, &output[0].shape);
+        check(random, pool.clone(), std::slice::from_ref(&x), &[], 1e-6);
+        check(random, PoolGrad::new(pool), &[x, dy], &[], 1e-6);
+    });
+}
+
+/// A few random steps on two floats, a boolean and arguments that need converting.
+fn expression(random: &mut Random, outputs: usize) -> Expr {
+    let mut terms =
+        vec![Term::arg(0), Term::arg(1), Term::arg(2).cast(F32), Term::arg(3).cast(F32), Term::arg(4).cast(F32)];
+    terms.extend([Term::arg(5).cast(F32), Term::constant(F32, 0.5)]);
+    for _ in 0..random.random_range(0..8) {
+        let [a, b, c] = [(); 3].map(|()| terms.choose(random).unwrap().clone());
+        terms.push(match random.random_range(0..7) {
+            0 => a + b,
+            1 => a - b,
+            2 => a * 0.5,
+            3 => a.max(b),
+            4 => a.binary(BinaryOp::Less, &b).select(&c, &a),
+            5 => Term::arg(2).binary(BinaryOp::And, &a.cast(Bool).unary(UnaryOp::Not)).select(&b, &c),
+            _ => a.binary(BinaryOp::LessEqual, &b).binary(BinaryOp::Or, &b.binary(BinaryOp::Equal, &c)).cast(F32),
+        });
+    }
+    let mut results: Vec<_> = (1..outputs).map(|_| terms.choose(random).unwrap().clone()).collect();
+    results.iter_mut().filter(|_| random.random_bool(0.3)).for_each(|result| *result = result.cast(Bool));
+    results.extend(terms.pop());
+    Expr::new(&[F32, F32, Bool, U8, I64, F64], &results).unwrap()
+}
+
+fn arguments(random: &mut Random, expr: &Expr, shape: &[usize]) -> Vec<Tensor> {
+    let argument = |&dtype| {
+        let own = broadcast_from(random, shape);
+        tensor(random, dtype, &own)
+    };
+    expr.args().iter().map(argument).collect()
+}
+
+#[test]
+fn fused_maps() {
+    for_seeds(300, |random| {
+        let (shape, outputs) = (shape(random), random.random_range(1..4));
+        let expr = expression(random, outputs);
+        let inputs = arguments(random, &expr, &shape);
+        check(random, Map::new(&shape[..], expr), &inputs, &[&shape[..]; 6], EXACT);
+    });
+}
+
+#[test]
+fn fused_reductions() {
+    for_seeds(300, |random| {
+        let (shape, expr) = (shape(random), expression(random, 1));
+        let axes: Vec<_> = (0..shape.len()).filter(|_| random.random()).collect();
+        let reduction = *[Reduction::Sum, Reduction::Sum, Reduction::Max, Reduction::Min].choose(random).unwrap();
+        let mut inputs = arguments(random, &expr, &shape);
+        if reduction != Reduction::Sum {
+            inputs[0] = with_specials(random, inputs[0].clone());
+        }
+        check(random, Reduce::new(reduction, &axes, expr), &inputs, &[&shape[..]; 6], EXACT);
+
+        let near_one = Expr::new(&[F32], &[Term::arg(0) * 0.001 + 1.0]).unwrap();
+        let x = tensor(random, F32, &shape);
+        check(random, Reduce::new(Reduction::Product, &axes, near_one), &[x], &[], 1e-4);
+    });
+}
+
+#[test]
+fn functions_are_within_four_units_in_the_last_place() {
+    let sweep =
+        (0..1 << 16).map(|step| f32::from_bits(step * 65_537)).chain((-12_000..12_000).map(|step| step as f32 / 113.0));
+    let xs: Vec<f32> = sweep.chain([0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN]).collect();
+    let ys: Vec<f32> = xs.iter().cycle().step_by(7919).take(xs.len()).copied().collect();
+    let inputs = [&xs, &ys].map(|values| Tensor::new([xs.len()], values).unwrap());
+    let unary = UnaryOp::ALL.iter().map(|&op| Term::arg(0).unary(op));
+    let binary = BinaryOp::ALL.iter().map(|&op| Term::arg(0).binary(op, &Term::arg(1)).cast(F32));
+    let exprs: Vec<_> = unary.chain(binary).filter_map(|term| Expr::new(&[F32, F32], &[term]).ok()).collect();
+    assert_eq!(exprs.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() - 3, "all but `not`, `and` and `or`");
+    for expr in exprs {
+        let map = Primitive::from(Map::new([xs.len()], expr));
+        let (expected, map) =
+            (map.evaluate(&inputs).unwrap(), Computation::new(map, vec![inputs[0].ty().clone(); 2]).unwrap());
+        for cpu in cpus() {
+            let kernel = Kernel::new(&map, &vec![Layout::row_major(&[xs.len()]); 3], &[xs.len()], &cpu).unwrap();
+            let mut outputs = [Tensor::zeros(inputs[0].ty().clone()).unwrap()];
+            kernel.run_on(&map.whole(), &inputs, &mut outputs).unwrap();
+            let pairs = outputs[0].values::<f32>().unwrap().iter().zip(expected[0].values::<f32>().unwrap());
+            for (x, (found, expected)) in xs.iter().zip(pairs) {
+                let is_near = found == expected || found.to_bits().abs_diff(expected.to_bits()) <= 4;
+                assert!(
+                    if expected.is_nan() { found.is_nan() } else { is_near },
+                    "{map:?} {cpu:?} of {x}: {found}, not {expected}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn softmax_and_cross_entropy() {
+    for_seeds(100, |random| {
+        let shape = [odd_size(random, 7), odd_size(random, 130), odd_size(random, 17)];
+        let mut scores = tensor(random, F32, &shape);
+        let scale = *[1.0, 100.0].choose(random).unwrap();
+        scores.values_mut::<f32>().unwrap().iter_mut().for_each(|score| *score *= scale);
+        let scores = if random.random_bool(0.3) { with_specials(random, scores) } else { scores };
+        let softmax =
+            Softmax::new(*[SoftmaxKind::Plain, SoftmaxKind::Log].choose(random).unwrap(), random.random_range(0..3));
+        check(random, softmax, &[scores], &[], 1e-6);
+
+        let inputs = [tensor(random, F32, &[shape[2], shape[1] + 2]), tensor(random, I64, &shape[2..])];
+        let kind = *[Scores::Logits, Scores::LogProbabilities].choose(random).unwrap();
+        let loss = CrossEntropy::new(kind, random.random::<bool>().then_some(1));
+        check(random, loss, &inputs, &[], 1e-6);
+    });
+}
+
+#[test]
+fn bad_labels_blocks_and_buffers_are_refused() {
+    let inputs = [Tensor::new([2, 3], &[0.0_f32; 6]).unwrap(), Tensor::new([2], &[0_i64, 3]).unwrap()];
+    let types = inputs.iter().map(|input| input.ty().clone()).collect();
+    let loss = Computation::new(CrossEntropy::new(Scores::Logits, None).into(), types).unwrap();
+    let layouts: Vec<_> = loss.operands().iter().map(|ty| Layout::row_major(&ty.shape)).collect();
+    let kernel = Kernel::new(&loss, &layouts, &[2, 3], &Cpu::detect()).unwrap();
+    let mut outputs: Vec<_> = loss.outputs().iter().map(|ty| Tensor::zeros(ty.clone()).unwrap()).collect();
+    let fault = Fault::Label { label: 3, row: 1, classes: 3 };
+    assert_eq!(kernel.run_on(&loss.whole(), &inputs, &mut outputs), Err(fault.into()));
+    assert_eq!(kernel.run_on(&[0..2, 0..2][..].into(), &inputs, &mut outputs), Err(KernelError::Block));
+    outputs.swap(0, 1);
+    assert!(matches!(
+        kernel.run_on(&loss.whole(), &inputs, &mut outputs),
+        Err(KernelError::Operand { operand: 3, .. })
+    ));
+}
