@@ -84,7 +84,7 @@ fn narrow(input: &mut Input, sizes: &[usize]) -> Result<()> {
     let agrees = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
     anyhow::ensure!(
         input.dims.len() == sizes.len() && input.dims.iter().zip(sizes).all(agrees),
-        "--shape gives `{}` the shape {sizes:?}, but the model takes {input}; give every axis, and change only open ones",
+        "--shape gives `{}` the shape {sizes:?}, but the model takes {input}; give every axis, and keep fixed ones",
         input.name
     );
     input.dims = sizes.iter().map(|&size| size.into()).collect();

@@ -11,9 +11,11 @@ pub fn fixed_batch_size(graph: &Graph) -> Option<usize> {
 }
 
 /// `graph`, made able to take `inputs`, whose first axes may hold another number of rows than it was exported for.
+/// If it has a fixed batch size, the result's other axes are those of `inputs`.
 ///
 /// An exporter writes the batch size into the inputs and into reshapes; both are undone. It may also hide in a
-/// constant, as in `x.sum(0) / len(x)`, so a model with any op that uses up the rows' axis is refused.
+/// constant, as in `x.sum(0) / len(x)`, so a model with any op that uses up the rows' axis is refused. A size used
+/// only as a number, as in `x / len(x)`, cannot be told from any other constant, and stays.
 pub fn open_batch(graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, TrainError> {
     let needed = inputs.iter().find_map(|(_, ty)| ty.shape.first().copied());
     let Some((fixed, needed)) = fixed_batch_size(graph).zip(needed) else { return Ok(graph.clone()) };
@@ -21,10 +23,10 @@ pub fn open_batch(graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph,
         let resized = |ty: &TensorType| ty.shape.first().map_or(ty.shape.clone(), |_| ty.shape.with(0, rows));
         inputs.iter().map(|(name, ty)| (*name, TensorType::new(ty.dtype, resized(ty)))).collect()
     };
-    // What is wrong at the model's own batch size is reported as itself.
-    graph.specialise(&with_rows(fixed))?;
+    // This folds the arithmetic that gives reshapes their sizes, and reports what is wrong at any batch size as itself.
+    let folded = graph.specialise(&with_rows(fixed))?;
     let refusal = |reason| TrainError::FixedBatch { fixed, needed, reason };
-    let opened = retype(rewrite(graph, fixed)?)?;
+    let opened = retype(rewrite(&folded, fixed)?)?;
     // Both sizes are above 1, so that nothing is squeezed away or broadcast by accident.
     let [few, many] = [fixed + 1, fixed + 2].map(|rows| opened.specialise(&with_rows(rows)));
     let misfit = |error| match error {

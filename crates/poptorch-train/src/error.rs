@@ -16,7 +16,7 @@ pub enum TrainError {
     #[error("the loss {loss} is computed by the model, and takes no labels; give them as one of the model's inputs")]
     UnusedLabels { loss: Loss },
     #[error(transparent)]
-    Labels(#[from] LabelProblem),
+    Labels(#[from] Box<LabelProblem>),
     #[error("the model has no output of floats to train on; export it without its final argmax or threshold")]
     NoFloatOutput,
     #[error("the loss {loss} does not suit output `{output}`, which {problem}; {cure}")]
@@ -24,25 +24,44 @@ pub enum TrainError {
     #[error("the loss depends on no trainable weight; freeze fewer, or export the model with its parameters")]
     NothingToTrain,
     #[error(
-        "the model takes exactly {fixed} rows at a time and cannot be given a batch of {needed}, because {reason}; \
+        "the model was exported for batches of {fixed} and cannot be given a batch of {needed}, because {reason}; \
          export it with an open batch dimension (`dynamic_shapes` in `torch.onnx.export`), or use batches of {fixed} \
          and a number of rows that {fixed} divides"
     )]
     FixedBatch { fixed: usize, needed: usize, reason: String },
+    #[error("batch norm `{layer}` would see one value per channel, and learn nothing; use a batch size above 1")]
+    LoneRow { layer: String },
     #[error("the loss is {loss} at step {step}; {}", divergence_cure(culprit))]
     NonFiniteLoss { step: u64, loss: f64, culprit: Option<(String, usize)> },
+    #[error(
+        "every label in the batch of step {step} is -100, so it has no loss; remove such rows, or use larger batches"
+    )]
+    AllIgnored { step: u64 },
     #[error("`{weight}` holds NaN or infinity after step {step}; {}", divergence_cure(culprit))]
     NonFiniteWeight { step: u64, weight: String, culprit: Option<(String, usize)> },
     #[error("the loss on the held-back rows is {loss} after step {step}; {}", divergence_cure(culprit))]
     NonFiniteValidation { step: u64, loss: f64, culprit: Option<(String, usize)> },
     #[error(transparent)]
-    Compiler(#[from] poptorch_compiler::Error),
+    Compiler(Box<poptorch_compiler::Error>),
     #[error(transparent)]
     Graph(#[from] GraphError),
     #[error(transparent)]
-    Data(#[from] DataError),
+    Data(Box<DataError>),
     #[error(transparent)]
     Tensor(#[from] TensorError),
+}
+
+// These two are boxed so that a `Result` stays small.
+impl From<poptorch_compiler::Error> for TrainError {
+    fn from(error: poptorch_compiler::Error) -> Self {
+        Self::Compiler(error.into())
+    }
+}
+
+impl From<DataError> for TrainError {
+    fn from(error: DataError) -> Self {
+        Self::Data(error.into())
+    }
 }
 
 /// `culprit` is an input and its first row that is not finite.

@@ -40,11 +40,11 @@ impl Prediction {
     pub(crate) fn conform(&self, labels: &Tensor, loss: &Loss) -> Result<Tensor, TrainError> {
         let expected = self.label_shape(loss);
         if !self.fits(labels, &expected) {
-            return Err(self.misfit(labels, loss, expected).into());
+            return Err(Box::new(self.misfit(labels, loss, expected)).into());
         }
         let width = (labels.shape().elements() / labels.shape().first().unwrap_or(&1).max(&1)).max(1);
-        for (at, label) in labels.scalars().enumerate() {
-            self.check(at / width, label, loss)?;
+        if let Some(fault) = labels.scalars().enumerate().find_map(|(at, label)| self.fault(at / width, label, loss)) {
+            return Err(Box::new(fault).into());
         }
         let dtype = if loss.takes_classes() { DType::I64 } else { self.ty.dtype };
         Ok(labels.cast(dtype)?.reshape([self.rows, expected.elements() / self.rows])?)
@@ -73,17 +73,15 @@ impl Prediction {
         LabelProblem::Shape { found, expected, rows: self.rows, loss: loss.clone(), output, cure }
     }
 
-    fn check(&self, row: usize, label: Scalar, loss: &Loss) -> Result<(), LabelProblem> {
+    fn fault(&self, row: usize, label: Scalar, loss: &Loss) -> Option<LabelProblem> {
         let (value, classes) = (label.to_f64(), self.classes());
         match loss {
-            Loss::CrossEntropy | Loss::Nll if !is_whole(label) => Err(LabelProblem::Fraction { row, label }),
-            Loss::CrossEntropy | Loss::Nll if value == IGNORED as f64 || (0.0..classes as f64).contains(&value) => {
-                Ok(())
-            }
-            Loss::CrossEntropy | Loss::Nll => Err(LabelProblem::Class { row, label, classes }),
-            Loss::Bce if !(0.0..=1.0).contains(&value) => Err(LabelProblem::Probability { row, label }),
-            _ if !self.ty.dtype.cast(label).to_f64().is_finite() => Err(LabelProblem::NonFinite { row, label }),
-            _ => Ok(()),
+            Loss::CrossEntropy | Loss::Nll if !is_whole(label) => Some(LabelProblem::Fraction { row, label }),
+            Loss::CrossEntropy | Loss::Nll if value == IGNORED as f64 || (0.0..classes as f64).contains(&value) => None,
+            Loss::CrossEntropy | Loss::Nll => Some(LabelProblem::Class { row, label, classes }),
+            Loss::Bce if !(0.0..=1.0).contains(&value) => Some(LabelProblem::Probability { row, label }),
+            _ if !self.ty.dtype.cast(label).to_f64().is_finite() => Some(LabelProblem::NonFinite { row, label }),
+            _ => None,
         }
     }
 }

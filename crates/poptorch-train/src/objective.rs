@@ -79,16 +79,13 @@ impl Objective {
         let scores = match (&loss, ending.activation, ending.logits) {
             // The same loss as that of the probabilities, but it cannot overflow.
             (Loss::CrossEntropy, Activation::Softmax, Some(logits))
-            | (Loss::Bce, Activation::Sigmoid, Some(logits)) => {
-                let (logits, shape) = (g.cast(logits, prediction.ty.dtype)?, g.shape(output)?);
-                g.reshape(logits, shape)?
-            }
+            | (Loss::Bce, Activation::Sigmoid, Some(logits)) => g.cast(logits, prediction.ty.dtype)?,
             _ => output,
         };
+        // This also restores the axis that a final `squeeze()` takes from a batch of one row.
+        let scores = g.reshape(scores, &any_rows(&prediction.ty.shape)[..])?;
         let targets = g.input(&name, labels.dtype(), [Dim::Any, labels.shape()[1].into()])?;
-        let mut shape: Vec<_> = prediction.label_shape(&loss).iter().map(|&size| size as i64).collect();
-        shape[0] = -1;
-        let targets = g.reshape(targets, &shape[..])?;
+        let targets = g.reshape(targets, &any_rows(&prediction.label_shape(&loss))[..])?;
         let mean = match loss {
             Loss::CrossEntropy => g.cross_entropy(scores, targets),
             Loss::Nll => g.nll(scores, targets),
@@ -109,6 +106,11 @@ impl Objective {
 /// The types of a batch of `rows` from `data`.
 pub(crate) fn batch_types(data: &Dataset, rows: usize) -> Vec<(&str, TensorType)> {
     data.iter().map(|(name, tensor)| (name, TensorType::new(tensor.dtype(), tensor.shape().with(0, rows)))).collect()
+}
+
+/// The sizes for a reshape to `shape`, whatever the number of rows.
+fn any_rows(shape: &[usize]) -> Vec<i64> {
+    [-1].into_iter().chain(shape[1..].iter().map(|&size| size as i64)).collect()
 }
 
 /// The first output of floats. `sample` is specialised to `batch_size` rows.

@@ -87,8 +87,12 @@ impl Trainer {
             };
             let mut mean = Mean::default();
             for batch in data.batches(self.batch_size, order)?.skip(done as usize) {
+                let count = counted(&batch, class_labels(&batch, self.classes.as_deref()));
+                if count == 0 {
+                    return Err(TrainError::AllIgnored { step: self.steps + 1 });
+                }
                 let step = self.step(&batch)?;
-                mean.add(step.loss, counted(&batch, class_labels(&batch, self.classes.as_deref())));
+                mean.add(step.loss, count);
                 is_stopped = observe(Event::Step(step)).is_break();
                 if is_stopped || self.steps == total {
                     break;

@@ -1,6 +1,6 @@
 use poptorch_compiler::{AdamW, Compiler, Mode, Optimizer, Options};
 use poptorch_data::{DataError, Dataset, Order};
-use poptorch_ir::Graph;
+use poptorch_ir::{Graph, Node};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
 use crate::objective::{Objective, batch_types};
@@ -119,6 +119,7 @@ impl Training {
         let Objective { graph, data, loss, classes } =
             Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
         let (data, held_back) = split(data)?;
+        check_lone_row(&graph, &data, batch_size)?;
         let mut session = Compiler::new(graph).optimizer(self.optimizer).options(self.options).build()?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
             for batch in first_and_last(part, batch_size)? {
@@ -136,6 +137,28 @@ fn first_and_last(data: &Dataset, batch_size: usize) -> Result<impl Iterator<Ite
     let first = batches.next();
     let short = batches.len().checked_sub(1).filter(|_| !data.rows().is_multiple_of(batch_size));
     Ok(first.into_iter().chain(short.and_then(|skipped| batches.nth(skipped))))
+}
+
+/// A batch norm turns a lone value into its bias, whatever the value is. That matters little once in an epoch.
+fn check_lone_row(graph: &Graph, data: &Dataset, batch_size: usize) -> Result<(), TrainError> {
+    if (data.rows() - 1) % batch_size + 1 > 1 {
+        return Ok(());
+    }
+    let graph = graph.specialise(&batch_types(data, 1))?;
+    let is_lone = |node: &&Node| {
+        matches!(node.kind().name(), "batch_norm" | "batch_norm_training")
+            && graph.ty(node.inputs()[0]).is_some_and(|ty| ty.shape.get(1) == Some(&ty.shape.elements()))
+    };
+    let Some(node) = graph.nodes().map(|(_, node)| node).find(is_lone) else { return Ok(()) };
+    let layer = node.label().unwrap_or_default();
+    if batch_size.min(data.rows()) == 1 {
+        return Err(TrainError::LoneRow { layer: layer.into() });
+    }
+    tracing::warn!(
+        "each epoch's last batch has one row, which skews the statistics of batch norm `{layer}`; \
+         choose another batch size"
+    );
+    Ok(())
 }
 
 /// The first input, and its first row, that holds NaN or infinity.

@@ -60,7 +60,8 @@ fn a_short_last_batch_is_trained_on() {
         expected.push(errors.iter().map(|(_, error)| error * error).sum::<f64>() / xs.len() as f64);
         w -= 0.05 * errors.iter().map(|(x, error)| 2.0 * error * x).sum::<f64>() / xs.len() as f64;
     }
-    let cases: [(_, Dim, Ending); 4] = [
+    let cases: [(_, Dim, Ending); 5] = [
+        ("squeezed", Dim::Any, |g, y| g.squeeze(y, [0_i64; 0])),
         ("open", Dim::open("batch"), PLAIN),
         ("fixed", 3.into(), PLAIN),
         ("fixed in a reshape", 3.into(), |g, y| g.reshape(y, [3])),
@@ -189,6 +190,22 @@ fn what_would_train_the_wrong_thing_is_refused() {
         let error = training(model(Dim::Any, &vec![1.0; outputs], ending), labels).loss(loss).prepare().unwrap_err();
         assert!(error.to_string().contains(expected), "{expected}: {error}");
     }
+}
+
+#[test]
+fn a_batch_with_every_label_ignored_is_not_blamed_on_the_learning_rate() {
+    let training = training(model(Dim::Any, &[1.0, 0.0], PLAIN), vector(&[0_i8, -100, -100, -100, 1, 1, 1]));
+    let mut trainer = training.batch_size(2).order(RowOrder::Stored).prepare().unwrap();
+    let error = losses(&mut trainer, Length::Epochs(1)).unwrap_err();
+    assert!(matches!(error, TrainError::AllIgnored { step: 2 }), "{error}");
+}
+
+#[test]
+fn a_batch_norm_cannot_train_on_single_values() {
+    let normalised: Ending = |g, y| g.batch_norm_layer("norm", y, 1, Default::default());
+    let prepare = |rows| training(model(Dim::Any, &[1.0], normalised), vector(&TARGETS)).batch_size(rows).prepare();
+    assert!(matches!(prepare(1), Err(TrainError::LoneRow { layer }) if layer == "norm"));
+    assert_eq!(losses(&mut prepare(3).unwrap(), Length::Epochs(1)).unwrap().len(), 3);
 }
 
 #[test]
