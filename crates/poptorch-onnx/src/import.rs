@@ -7,6 +7,7 @@ use poptorch_tensor::DType;
 
 use crate::error::{ModelProblem, Result, Unsupported};
 use crate::node::Node;
+use crate::ops::Parts;
 use crate::proto::{Dimension, ModelProto, NodeProto, TensorProto, ValueInfoProto};
 use crate::tensor::element_type;
 use crate::weights::{Weights, layer_name};
@@ -54,6 +55,8 @@ pub(crate) struct Importer<'a> {
     pub(crate) read: HashSet<&'a str>,
     /// The latest value of each buffer that a training step changes.
     pub(crate) updates: BTreeMap<TensorId, TensorId>,
+    /// The values that are sequences, which only `SequenceAt` may read.
+    pub(crate) sequences: HashMap<&'a str, Parts>,
     values: HashMap<&'a str, TensorId>,
     unsupported: Vec<Unsupported>,
     first_failure: Option<ModelProblem>,
@@ -71,6 +74,10 @@ impl<'a> Importer<'a> {
         let reader = format!("node `{}`", node.title());
         let operand = |name: &String| (!name.is_empty()).then(|| self.value(name, &reader)).transpose();
         let inputs = node.input.iter().map(operand).collect::<Result<_>>()?;
+        let mut as_tensors = node.input.iter().skip(usize::from(node.op_type() == "SequenceAt"));
+        if as_tensors.any(|name| self.sequences.contains_key(name.as_str())) {
+            return Err(ModelProblem::unsupported(format!("op {} of a sequence", node.op_type()), node.title()));
+        }
         self.builder.set_label(Some(layer_name(node).unwrap_or(node.title())));
         Node::new(self, node, opset, inputs).translate()
     }
@@ -112,6 +119,9 @@ impl<'a> Importer<'a> {
             return Err(problem);
         }
         for name in outputs {
+            if self.sequences.contains_key(name) {
+                return Err(ModelProblem::unsupported("an output that is a sequence", name));
+            }
             self.builder.output(name, self.value(name, "the graph's output")?)?;
         }
         for (buffer, value) in self.updates {

@@ -28,34 +28,6 @@ pub(super) fn slice(n: &mut Node) -> Outputs {
     one(n.slice(x, starts, ends, axes.unwrap_or(none), steps.unwrap_or(none)))
 }
 
-pub(super) fn split(n: &mut Node) -> Outputs {
-    let ([x], axis, count) = (n.operands()?, n.int("axis")?.unwrap_or(0), n.proto.output.len());
-    let (shape, axes) = (n.shape(x)?, n.vector(&[axis])?);
-    let whole = n.gather(shape, axes, 0)?;
-    let sizes = n.list("split", 1, 13)?;
-    if n.opset >= 18 && n.int("num_outputs")?.is_some_and(|stated| stated != count as i64) {
-        return Err(n.invalid("has a `num_outputs` that is not its number of outputs"));
-    }
-    // Equal parts are rounded up, and the last takes what is left.
-    let rounded_up = with_number(n, Builder::add, whole, count as f64 - 1.0)?;
-    let equal = with_number(n, Builder::div, rounded_up, count.max(1) as f64)?;
-    let (mut start, mut parts) = (n.vector(&[0])?, Vec::new());
-    for part in 0..count as i64 {
-        let position = n.vector(&[part])?;
-        let size = sizes.map_or(Ok(equal), |sizes| n.gather(sizes, position, 0))?;
-        let end = n.add(start, size)?;
-        parts.push(n.slice(x, start, end, axes, [])?);
-        start = end;
-    }
-    if sizes.is_some() || n.opset < 18 {
-        // Slices clamp, so this reshape is what fails if the parts do not add up to the whole.
-        let mark = n.constant(Tensor::scalar(DType::Bool, true));
-        let covered = n.expand(mark, start)?;
-        n.reshape(covered, whole)?;
-    }
-    Ok(parts)
-}
-
 pub(super) fn pad(n: &mut Node) -> Outputs {
     let ([x], pads) = (n.operands()?, n.list("pads", 1, 11)?);
     let pads = n.given("pads", pads)?;

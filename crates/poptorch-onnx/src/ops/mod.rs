@@ -5,12 +5,14 @@ mod index;
 mod layers;
 mod norm;
 mod reduce;
+mod split;
 mod view;
 
 use poptorch_ir::{Builder as B, GraphError, TensorId};
 
 use self::elementwise::{binary, fold, swapped, unary, with_alpha};
 use self::reduce::{reduce, softmax};
+pub(crate) use self::split::Parts;
 use crate::error::{ModelProblem, Result};
 use crate::node::Node;
 
@@ -88,6 +90,7 @@ const OPS: &[(&str, i64, Rule)] = &[
     ("Relu", 1, |n| unary(n, B::relu)),
     ("Reshape", 1, view::reshape),
     ("Selu", 1, elementwise::selu),
+    ("SequenceAt", 11, split::sequence_at),
     ("Shape", 1, view::shape),
     ("Sigmoid", 1, |n| unary(n, B::sigmoid)),
     ("Size", 1, view::size),
@@ -96,7 +99,8 @@ const OPS: &[(&str, i64, Rule)] = &[
     ("SoftmaxCrossEntropyLoss", 12, reduce::cross_entropy),
     ("Softplus", 1, |n| unary(n, B::softplus)),
     ("Softsign", 1, elementwise::softsign),
-    ("Split", 1, index::split),
+    ("Split", 1, split::split),
+    ("SplitToSequence", 11, split::split_to_sequence),
     ("Sqrt", 1, |n| unary(n, B::sqrt)),
     ("Squeeze", 1, view::squeeze),
     ("Sub", 1, |n| binary(n, B::sub)),

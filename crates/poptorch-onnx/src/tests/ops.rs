@@ -70,6 +70,27 @@ fn ignored_labels_are_left_out_of_the_mean() {
 }
 
 #[test]
+fn parts_are_taken_from_a_sequence() {
+    let (x, scalar) = (floats(&[5], &[1.0, 2.0, 3.0, 4.0, 5.0]), |value: i64| Tensor::scalar(DType::I64, value));
+    let model = |split: &str, position| {
+        let model = Model::new(18).input("x", "n").initializer("two", &scalar(2)).initializer("at", &scalar(position));
+        model.initializer("sizes", &ints(&[1, 4])).node(&format!("parts = SplitToSequence{split}"))
+    };
+    for (split, position, expected) in [
+        ("(x,two)", 1, floats(&[2], &[3.0, 4.0])),
+        ("(x,two)", -1, floats(&[1], &[5.0])),
+        ("(x,sizes) keepdims=0", 0, floats(&[1], &[1.0])),
+        ("(x,sizes)", 1, floats(&[4], &[2.0, 3.0, 4.0, 5.0])),
+        ("(x) keepdims=0", 2, filled(&[], 3.0)),
+    ] {
+        assert_eq!(run(&model(split, position).node("y = SequenceAt(parts,at)").graph(), &x), expected, "{split}");
+    }
+    assert!(model("(x,two)", 3).node("y = SequenceAt(parts,at)").graph().evaluate(&[("x", x)]).is_err());
+    assert_mentions(&model("(x)", 0).node("y = Identity(parts)").error(), &["Identity of a sequence"]);
+    assert_mentions(&model("(x)", 0).node("y = Relu(x)").output("parts").error(), &["output that is a sequence"]);
+}
+
+#[test]
 fn split_sizes_must_cover_the_axis() {
     let graph = Model::new(11).input("x", "n").node("a,y = Split(x) split=[1,1]").graph();
     assert_mentions(&graph.evaluate(&[("x", filled(&[3], 0.0))]).unwrap_err().to_string(), &["`a`", "2 elements"]);

@@ -29,7 +29,7 @@ impl Purpose {
             }
             ("Clip" | "Dropout" | "Pow", 1..) | ("Pad", 2) => Self::Setting,
             ("Expand" | "Pad" | "Reshape" | "Slice" | "Split" | "Squeeze" | "Unsqueeze", 1..) => Self::Shape,
-            ("ConstantOfShape", _) => Self::Shape,
+            ("ConstantOfShape", _) | ("SequenceAt" | "SplitToSequence", 1) => Self::Shape,
             (_, 1) if op.starts_with("Reduce") => Self::Shape,
             ("Shape" | "Size", _) | ("CastLike", 1) => Self::Type,
             _ => Self::Operand,
