@@ -47,7 +47,9 @@ pub enum ModelProblem {
     Damaged { detail: String },
     #[error("it is not valid ONNX: {detail}; export it again, and check it with `onnx.checker`")]
     Invalid { detail: String },
-    #[error("its weights are in `{}`, which cannot be read: {error}; copy that file along with the model", file.display())]
+    #[error(
+        "its weights are in `{}`, which cannot be read: {error}; copy that file along with the model", file.display()
+    )]
     DataUnreadable { file: PathBuf, error: io::Error },
     #[error(
         "`{}` is cut short: it has {found} bytes but `{tensor}` ends at byte {needed}; copy it again", file.display()
@@ -69,7 +71,7 @@ pub enum ModelProblem {
     #[error("the model has no weight or buffer named `{name}`; save only the state of the graph that it gave")]
     UnknownWeight { name: String },
     #[error("`{name}` is {found} but the model holds {expected}; give a tensor of that type")]
-    WeightType { name: String, expected: TensorType, found: TensorType },
+    WeightType { name: String, expected: Box<TensorType>, found: Box<TensorType> },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

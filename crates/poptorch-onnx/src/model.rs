@@ -43,7 +43,7 @@ impl OnnxModel {
         self.weights.warnings.iter().map(String::as_str)
     }
 
-    /// Writes the model to `path`, in inference mode, with `weights` in place of the weights and buffers of those names.
+    /// Writes the model to `path`, in inference mode, with `weights` replacing the weights and buffers so named.
     ///
     /// The file is written whole or not at all, and may be the one that was opened. A model too large for one file
     /// keeps its tensors in a new `.data` file beside it.

@@ -32,7 +32,8 @@ pub(crate) fn replace_weights<'a>(
         let old = by_name.get_mut(name).ok_or_else(|| ModelProblem::UnknownWeight { name: name.into() })?;
         let expected = old.ty()?;
         if expected != *value.ty() {
-            return Err(ModelProblem::WeightType { name: name.into(), expected, found: value.ty().clone() });
+            let (expected, found) = (expected.into(), value.ty().clone().into());
+            return Err(ModelProblem::WeightType { name: name.into(), expected, found });
         }
         old.set_data(value);
     }
