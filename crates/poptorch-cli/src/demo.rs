@@ -21,7 +21,7 @@ const SIDE: usize = 8;
 const DARKEST: f32 = 16.0;
 
 /// Each learning rate, and the epoch up to which it is used. Smaller steps at the end let the weights settle.
-const SCHEDULE: [(f64, u64); 2] = [(0.003, 6), (0.0003, 8)];
+const SCHEDULE: [(f64, u64); 2] = [(0.005, 6), (0.0005, 8)];
 
 pub(crate) fn demo(args: &DemoArgs, format: Format) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options()?);
@@ -55,7 +55,7 @@ pub(crate) fn demo(args: &DemoArgs, format: Format) -> Result<Report> {
 fn network(seed: u64) -> Result<Graph, GraphError> {
     let mut g = Builder::with_seed(seed);
     let mut x = g.input("image", DType::F32, [Dim::open("batch"), 1.into(), SIDE.into(), SIDE.into()])?;
-    for (layer, channels, filters) in [(1, 1, 16), (2, 16, 32)] {
+    for (layer, channels, filters) in [(1, 1, 32), (2, 32, 32)] {
         x = g.conv_layer(&format!("conv{layer}"), x, channels, filters, &[3, 3], Conv::default().padding(1))?;
         x = g.batch_norm_layer(&format!("norm{layer}"), x, filters, BatchNorm::default())?;
         x = g.relu(x)?;
