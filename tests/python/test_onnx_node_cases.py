@@ -28,9 +28,6 @@ LIMITS = re.compile(
 # This case counts the overhang of a last window as padding. ONNX Runtime and PyTorch do not, and nor do we.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
-# These ask for log-probabilities far below the rounding error of 1.
-TINY_LOG_PROBABILITIES = "test_logsoftmax_small_log_probability"
-
 
 @pytest.fixture(scope="module")
 def cases():
@@ -88,10 +85,5 @@ def check(case, poptorch, folder):
 
 @pytest.mark.parametrize("op", OPS.split())
 def test_node_cases(op, cases, poptorch, tmp_path):
-    own = [case for case in cases if case.model.graph.node[0].op_type == op and TINY_LOG_PROBABILITIES not in case.name]
+    own = [case for case in cases if case.model.graph.node[0].op_type == op]
     assert sum(check(case, poptorch, tmp_path) for case in own) > 0
-
-
-@pytest.mark.xfail(reason="as in PyTorch, log-softmax takes the log of a rounded sum, so such values become 0")
-def test_tiny_log_probabilities(cases, poptorch, tmp_path):
-    assert all(check(case, poptorch, tmp_path) for case in cases if TINY_LOG_PROBABILITIES in case.name)

@@ -66,10 +66,14 @@ unsafe fn normalise<S: Simd>(
                 greatest = simd.select(simd.less(greatest, score), score, greatest);
             }
             let greatest = math::fold_lanes(simd, greatest, f32::max);
+            // Each greatest score adds exactly 1. Counting those apart keeps terms that are too small to change that.
+            let mut ties = zero;
             for (at, lanes) in vectors.clone() {
                 let shifted = simd.sub(memory::load(simd, scores.offset(at * from), from, lanes), simd.splat(greatest));
                 let weight = math::exp(simd, shifted);
-                sum = simd.add(sum, math::keep_first(simd, weight, lanes, zero));
+                let (is_greatest, term) = (simd.equal(shifted, zero), math::keep_first(simd, weight, lanes, zero));
+                ties = simd.add(ties, simd.select(is_greatest, term, zero));
+                sum = simd.add(sum, simd.select(is_greatest, zero, term));
                 memory::store(
                     simd,
                     results.offset(at * to),
@@ -78,8 +82,8 @@ unsafe fn normalise<S: Simd>(
                     if kind == SoftmaxKind::Log { shifted } else { weight },
                 );
             }
-            let sum = math::fold_lanes(simd, sum, |a, b| a + b);
-            let log_sum = sum.ln();
+            let rest = math::fold_lanes(simd, sum, |a, b| a + b) + (math::fold_lanes(simd, ties, |a, b| a + b) - 1.0);
+            let (sum, log_sum) = (1.0 + rest, rest.ln_1p());
             for (at, lanes) in vectors.clone() {
                 let stored = memory::load(simd, results.offset(at * to), to, lanes);
                 let result = match kind {

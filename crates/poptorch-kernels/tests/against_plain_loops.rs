@@ -146,14 +146,17 @@ fn expression(random: &mut Random, outputs: usize) -> Expr {
     terms.extend([Term::arg(5).cast(F32), Term::constant(F32, 0.5)]);
     for _ in 0..random.random_range(0..8) {
         let [a, b, c] = [(); 3].map(|()| terms.choose(random).unwrap().clone());
-        terms.push(match random.random_range(0..7) {
+        terms.push(match random.random_range(0..10) {
             0 => a + b,
             1 => a - b,
             2 => a * 0.5,
+            6 => a / b.binary(BinaryOp::Less, &c).select(Term::constant(F32, 2.0), -1.0),
+            7 => a * Term::arg(3).cast(F32) + b,
+            8 => a - b * Term::arg(4).cast(F32),
             3 => a.max(b),
             4 => a.binary(BinaryOp::Less, &b).select(&c, &a),
-            5 => Term::arg(2).binary(BinaryOp::And, &a.cast(Bool).unary(UnaryOp::Not)).select(&b, &c),
-            _ => a.binary(BinaryOp::LessEqual, &b).binary(BinaryOp::Or, &b.binary(BinaryOp::Equal, &c)).cast(F32),
+            5 => Term::arg(2).binary(BinaryOp::And, a.cast(Bool).unary(UnaryOp::Not)).select(&b, &c),
+            _ => a.binary(BinaryOp::LessEqual, &b).binary(BinaryOp::Or, b.binary(BinaryOp::Equal, &c)).cast(F32),
         });
     }
     let mut results: Vec<_> = (1..outputs).map(|_| terms.choose(random).unwrap().clone()).collect();
@@ -206,7 +209,7 @@ fn functions_are_within_four_units_in_the_last_place() {
     let ys: Vec<f32> = xs.iter().cycle().step_by(7919).take(xs.len()).copied().collect();
     let inputs = [&xs, &ys].map(|values| Tensor::new([xs.len()], values).unwrap());
     let unary = UnaryOp::ALL.iter().map(|&op| Term::arg(0).unary(op));
-    let binary = BinaryOp::ALL.iter().map(|&op| Term::arg(0).binary(op, &Term::arg(1)).cast(F32));
+    let binary = BinaryOp::ALL.iter().map(|&op| Term::arg(0).binary(op, Term::arg(1)).cast(F32));
     let exprs: Vec<_> = unary.chain(binary).filter_map(|term| Expr::new(&[F32, F32], &[term]).ok()).collect();
     assert_eq!(exprs.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() - 3, "all but `not`, `and` and `or`");
     for expr in exprs {

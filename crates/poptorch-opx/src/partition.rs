@@ -129,30 +129,40 @@ impl<'a> Cutter<'a> {
             _ => ((0..rank - 2).collect(), vec![rank - 2], rank - 1, 1, 1),
         };
         let worthwhile = positions.saturating_mul(depth) / BLOCK_PRODUCTS;
-        // A second block for each thread lets an early one help a late one, but packs a factor once more.
-        let mut blocks = share(worthwhile, if worthwhile / cpu.threads >= 1024 { 2 } else { 1 }, cpu);
         let mut least_row_parts = 1;
         if matches!(product, Product::Conv(_) | Product::ConvInputGrad(..)) {
             // A block copies its input to pad it, and the copy should stay in cache.
             let by_cache = (a.shape.elements() * a.dtype.size()).div_ceil((cpu.cache_bytes / 4).max(1));
             least_row_parts = by_cache.min(self.size(&rows) / 512).max(1);
-            blocks = blocks.max(least_row_parts).next_multiple_of(blocks);
         }
-        blocks = blocks.div_ceil(self.blocks());
-        blocks = blocks.div_ceil(self.spread(&stack, AxisKind::Parallel, blocks, 1));
+        let stacked = self.spread(&stack, AxisKind::Parallel, share(worthwhile, 4, cpu), 1).max(self.blocks());
 
         let (height, width) = (self.size(&rows), self.size(&[columns]));
         let (row_grain, column_grain) = (if rows.len() == 1 { cpu.tile.0 } else { 1 }, cpu.tile.1);
-        let cost = |column_parts: usize| {
-            let tall = Cut::new(height, (blocks / column_parts).max(least_row_parts), row_grain).longest();
+        let cost = |&(row_parts, column_parts): &(usize, usize)| {
+            let tall = Cut::new(height, row_parts, row_grain).longest();
             let wide = Cut::new(width, column_parts, column_grain).longest();
-            // Packing an element of a factor costs about as much as this many multiply-adds.
-            tall * wide + 16 * (tall + wide.min(width / groups))
+            // Packing an element of a factor costs about as much as 16 multiply-adds.
+            (row_parts * column_parts) as f64
+                * (tall as f64 * wide as f64 + 16.0 * (tall + wide.min(width / groups)) as f64)
         };
-        let column_parts =
-            (1..=blocks).filter(|parts| blocks.is_multiple_of(*parts) && blocks / parts >= least_row_parts);
-        let column_parts = column_parts.min_by_key(|&parts| cost(parts)).unwrap_or(1);
+        let cheapest = |each: usize| {
+            let blocks = least_row_parts.next_multiple_of(share(worthwhile / each.pow(3), each, cpu)).div_ceil(stacked);
+            let grids = (least_row_parts..=blocks)
+                .filter(|&rows| blocks.is_multiple_of(rows))
+                .map(|rows| (rows, blocks / rows));
+            grids.rev().min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or((least_row_parts, 1))
+        };
+        // More blocks let an early thread help a late one, which is worth a little more packing.
+        let (fewest, size) = (cheapest(1), |grid: &(usize, usize)| grid.0 * grid.1);
+        let finer = [2, 3, 4].map(cheapest).into_iter().filter(|grid| cost(grid) <= 1.05 * cost(&fewest));
+        let (row_parts, column_parts) = finer.chain([fewest]).max_by_key(size).unwrap_or(fewest);
         self.cuts[columns] = Cut::new(width, column_parts, column_grain);
-        self.spread(&rows, AxisKind::Parallel, blocks.div_ceil(self.cuts[columns].parts()), row_grain);
+        self.spread(
+            &rows,
+            AxisKind::Parallel,
+            (row_parts * column_parts).div_ceil(self.cuts[columns].parts()),
+            row_grain,
+        );
     }
 }

@@ -147,6 +147,9 @@ impl Rules for CrossEntropy {
 /// The function from one of `count` scores to its log-probability.
 fn normaliser(count: usize, score: &dyn Fn(usize) -> Scalar) -> impl Fn(Scalar) -> f64 + use<> {
     let greatest = (0..count).map(|class| score(class).to_f64()).fold(f64::NEG_INFINITY, f64::max);
-    let log_sum = (0..count).map(|class| (score(class).to_f64() - greatest).exp()).sum::<f64>().ln();
+    // The greatest score's term is 1. Leaving it out keeps terms that are too small to change that.
+    let first = (0..count).find(|&class| score(class).to_f64() == greatest);
+    let term = |class: usize| (score(class).to_f64() - greatest).exp() - f64::from(Some(class) == first);
+    let log_sum = (0..count).map(term).sum::<f64>().ln_1p();
     move |score| score.to_f64() - greatest - log_sum
 }

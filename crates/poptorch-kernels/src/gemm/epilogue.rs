@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::ahead::Ahead;
 use crate::Scratch;
 use crate::call::Call;
 use crate::lanes::{Loop, Machine, Plane, Routine};
@@ -11,6 +12,10 @@ use crate::simd::Simd;
 /// The operands of a contraction after its factors, seen as matrices. The routine's first argument is the sums.
 pub(crate) struct Epilogue<'a> {
     machine: Machine<'a>,
+    shape: Matrices,
+}
+
+struct Matrices {
     corners: [*mut u8; MAX_OPERANDS],
     outer_rows: Nest<MAX_OPERANDS>,
     inner_rows: Loop,
@@ -32,16 +37,41 @@ impl<'a> Epilogue<'a> {
             Loop::new(count, std::iter::once(0).chain(strides))
         };
         let mut corners = [std::ptr::null_mut(); MAX_OPERANDS];
-        (1..routine.operands()).for_each(|at| corners[at] = call.address(at + 1, corner.iter().copied()));
+        (1..routine.dtypes().len()).for_each(|at| corners[at] = call.address(at + 1, corner.iter().copied()));
         let mut outer_rows: Nest<MAX_OPERANDS> = rows.into_iter().map(level).collect();
         let (inner_rows, mut columns) = (outer_rows.pop(), level((column_axis, 0, 1)));
         columns.strides[0] = 1;
-        Self { machine: Machine::new::<S>(routine, scratch), corners, outer_rows, inner_rows, columns }
+        Self {
+            machine: Machine::new::<S>(routine, scratch),
+            shape: Matrices { corners, outer_rows, inner_rows, columns },
+        }
     }
 
     /// Whether the outputs are stored down the rows, so that sums are best handed over in tall strips.
     pub(super) fn is_crosswise(&self) -> bool {
-        self.inner_rows.strides[self.machine.routine().operands() - 1] == 1
+        self.shape.inner_rows.strides[self.machine.routine().dtypes().len() - 1] == 1
+    }
+
+    /// Asks for the operands of these rows and columns.
+    pub(super) fn look_ahead(&self, rows: Range<usize>, columns: Range<usize>, ahead: &mut Ahead) {
+        let dtypes = self.machine.routine().dtypes();
+        for (run, corners) in self.shape.runs(self.machine.routine(), rows, columns.start) {
+            for (at, corner) in corners[..dtypes.len()]
+                .iter()
+                .enumerate()
+                .filter(|&(at, corner)| at > 0 && !corners[..at].contains(corner))
+            {
+                let (down, across) =
+                    ((run.len(), self.shape.inner_rows.strides[at]), (columns.len(), self.shape.columns.strides[at]));
+                let ((length, 1), (count, stride @ 1..)) = (if down.1 == 1 { (down, across) } else { (across, down) })
+                else {
+                    continue;
+                };
+                let size = dtypes[at].size();
+                (0..count as isize)
+                    .for_each(|line| ahead.run(corner.wrapping_offset(line * stride * size as isize), length * size));
+            }
+        }
     }
 
     /// # Safety
@@ -54,21 +84,32 @@ impl<'a> Epilogue<'a> {
         sums: *mut f32,
         pitch: usize,
     ) {
-        let (mut run, across) = (self.inner_rows, Loop { size: columns.len(), ..self.columns });
-        run.strides[0] = pitch as isize;
-        let mut row = rows.start;
-        while row < rows.end {
-            let (mut offsets, within) =
-                (self.outer_rows.offsets(row / self.inner_rows.size), row % self.inner_rows.size);
-            for (at, offset) in offsets[..self.machine.routine().operands()].iter_mut().enumerate() {
-                *offset += within as isize * run.strides[at] + columns.start as isize * across.strides[at];
-            }
-            let mut corners = self.machine.routine().moved(&self.corners, &offsets);
-            corners[0] = sums.wrapping_add((row - rows.start) * pitch).cast();
-            run.size = (self.inner_rows.size - within).min(rows.end - row);
+        let (mut down, across) = (self.shape.inner_rows, Loop { size: columns.len(), ..self.shape.columns });
+        down.strides[0] = pitch as isize;
+        for (run, mut corners) in self.shape.runs(self.machine.routine(), rows.clone(), columns.start) {
+            (corners[0], down.size) = (sums.wrapping_add((run.start - rows.start) * pitch).cast(), run.len());
             // SAFETY: promised by the caller.
-            unsafe { self.machine.map_plane(simd, Plane { corners: &corners, rows: &run, columns: &across }) };
-            row += run.size;
+            unsafe { self.machine.map_plane(simd, Plane { corners: &corners, rows: &down, columns: &across }) };
         }
+    }
+}
+
+impl Matrices {
+    /// Cuts `rows` into runs that are evenly spaced in every operand, and gives each with its corners.
+    fn runs(
+        &self,
+        routine: &Routine,
+        mut rows: Range<usize>,
+        column: usize,
+    ) -> impl Iterator<Item = (Range<usize>, [*mut u8; MAX_OPERANDS])> {
+        std::iter::from_fn(move || {
+            let (first, length) = (rows.clone().next()?, self.inner_rows.size);
+            let (mut offsets, within) = (self.outer_rows.offsets(first / length), first % length);
+            for (at, offset) in offsets[..routine.dtypes().len()].iter_mut().enumerate() {
+                *offset += within as isize * self.inner_rows.strides[at] + column as isize * self.columns.strides[at];
+            }
+            rows.start = rows.end.min(first + length - within);
+            Some((first..rows.start, routine.moved(&self.corners, &offsets)))
+        })
     }
 }

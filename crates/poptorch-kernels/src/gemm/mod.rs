@@ -6,29 +6,25 @@
 //!
 //! Every sum is one chain of multiply-adds in the order of the depth, however the work is cut.
 
+mod ahead;
+mod blocking;
 mod epilogue;
 mod pack;
 mod tile;
 
 use std::ops::Range;
 
+use ahead::{Ahead, Share};
+pub(crate) use blocking::Gemm;
+use blocking::{Blocking, Pass};
 pub(crate) use epilogue::Epilogue;
 use pack::{PACKED_ROWS, Panels};
 use tile::Tile;
 
+use crate::Scratch;
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::nest::Offsets;
-use crate::simd::{MAX_LANES, Simd};
-use crate::{Cpu, Scratch};
-
-/// The rows whose unfinished sums are kept while a long depth is worked through in stretches.
-const BAND_ROWS: usize = 22 * PACKED_ROWS;
-/// The sums that go through the epilogue at once; they fit the first-level cache.
-const STRIP_SUMS: usize = 4096;
-const MAX_COLUMNS: usize = 1024;
-const MAX_DEPTH: usize = 1024;
-/// Shorter stretches leave room for more columns, so a left factor that needs packing is packed less often.
-const MAX_PACKED_DEPTH: usize = 384;
+use crate::simd::Simd;
 
 /// A matrix whose element `(i, k)` is at `start + outer[i] + depth[k]`.
 #[derive(Clone, Copy)]
@@ -45,58 +41,7 @@ impl Factor<'_> {
     }
 }
 
-/// How products are cut to fit this processor's caches.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Gemm {
-    /// The most values of the right factor that are packed at once.
-    packed_values: usize,
-    tile_columns: usize,
-}
-
-/// How one product is cut.
-struct Blocking {
-    depth: usize,
-    columns: usize,
-    band: usize,
-    strip: usize,
-    pitch: usize,
-    packs_left: bool,
-}
-
 impl Gemm {
-    pub(crate) fn new(cpu: &Cpu) -> Self {
-        Self { packed_values: (cpu.cache_bytes() / 2 / size_of::<f32>()).max(16 << 10), tile_columns: cpu.tile().1 }
-    }
-
-    /// Enough for any product of at most these sizes, with the lists of offsets of both factors.
-    pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
-        let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.min(MAX_DEPTH));
-        let band = if depth > self.longest_stretch(true) { BAND_ROWS } else { PACKED_ROWS };
-        let sums = (band.min(rows.saturating_add(TILE_ROWS)) * (wide + MAX_LANES)).max(2 * STRIP_SUMS);
-        let floats = [self.packed_values.min(wide * deep), PACKED_ROWS * deep, sums].map(Scratch::bytes_of::<f32>);
-        let lists = [rows, columns, depth, depth, deep].map(Scratch::bytes_of::<isize>);
-        floats.into_iter().chain(lists).sum()
-    }
-
-    fn longest_stretch(&self, packs_left: bool) -> usize {
-        let limit = if packs_left { MAX_PACKED_DEPTH } else { MAX_DEPTH };
-        (self.packed_values / self.tile_columns / MAX_LANES * MAX_LANES).min(limit)
-    }
-
-    fn blocking(&self, left: &Factor, columns: usize, is_crosswise: bool) -> Blocking {
-        let (total, tile) = (left.depth.len(), self.tile_columns);
-        // A transposed left factor has a cache line, often in the same set, for each step of the depth.
-        let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
-        let depth = even_part(total, self.longest_stretch(packs_left), MAX_LANES).min(total).max(1);
-        let columns =
-            even_part(columns, (self.packed_values / depth).min(MAX_COLUMNS) / tile * tile, tile).min(columns);
-        // Rows that are a multiple of the page size apart would share cache sets.
-        let pitch = columns.next_multiple_of(MAX_LANES) + if columns >= 256 { MAX_LANES } else { 0 };
-        let fitting = [48, 24, 12].into_iter().find(|rows| rows * pitch <= STRIP_SUMS).unwrap_or(TILE_ROWS);
-        let strip = if is_crosswise { PACKED_ROWS } else { fitting };
-        Blocking { depth, columns, band: if depth < total { BAND_ROWS } else { usize::MAX }, strip, pitch, packs_left }
-    }
-
     /// Multiplies `left` by `right`, whose `outer` offsets are evenly spaced, and passes the sums through `epilogue`.
     ///
     /// # Safety
@@ -110,72 +55,139 @@ impl Gemm {
         epilogue: &mut Epilogue,
         mut scratch: Scratch,
     ) {
-        let (rows, columns, depth) = (left.outer.len(), right.outer.len(), left.depth.len());
-        if rows == 0 || columns == 0 {
+        if left.outer.len() == 0 || right.outer.len() == 0 {
             return;
         }
-        let blocking = self.blocking(&left, columns, epilogue.is_crosswise());
-        let (is_deep, pitch, longest) = (blocking.depth < depth, blocking.pitch, blocking.depth.min(depth));
-        let packed_right = scratch.take::<f32>(blocking.columns.next_multiple_of(self.tile_columns) * longest);
-        let packed_left = scratch.take::<f32>(PACKED_ROWS * longest);
-        let sums = scratch.take::<f32>(if is_deep { BAND_ROWS } else { blocking.strip }.min(rows + TILE_ROWS) * pitch);
-        // SAFETY: promised by the caller; every range below lies inside the factors, and every buffer was sized above.
+        let blocking = self.blocking(&left, &right, epilogue.is_crosswise());
+        let [packed_left, packed_right, sums] = blocking.buffers().map(|floats| scratch.take::<f32>(floats));
+        let packed_steps = if blocking.packs_left { blocking.stretch } else { 0 };
+        // SAFETY: promised by the caller.
         unsafe {
-            let packed_depth =
-                Offsets::new([(if blocking.packs_left { longest } else { 0 }, TILE_ROWS as isize)], &mut scratch);
-            for (band, columns) in parts(0..rows, blocking.band)
-                .flat_map(|band| parts(0..columns, blocking.columns).map(move |columns| (band.clone(), columns)))
-            {
-                for stretch in
-                    parts(0..depth.max(1), blocking.depth).map(|stretch| stretch.start..stretch.end.min(depth))
-                {
-                    let panels =
-                        Panels::new(simd, right.slice(columns.clone(), stretch.clone()), band.len(), packed_right);
-                    for group in parts(band.clone(), PACKED_ROWS) {
-                        let mut left = left.slice(group.clone(), stretch.clone());
-                        if blocking.packs_left {
-                            left = pack::left(left, packed_depth, packed_left);
-                        }
-                        for strip in parts(group.clone(), blocking.strip) {
-                            let sums = sums.add(if is_deep { (strip.start - band.start) * pitch } else { 0 });
-                            let within = strip.start - group.start..strip.end - group.start;
-                            let is_packed = blocking.packs_left;
-                            multiply_strip(simd, (&left, is_packed), within, &panels, (sums, pitch), stretch.start > 0);
-                            if stretch.end == depth {
-                                epilogue.finish(simd, strip, columns.clone(), sums, pitch);
-                            }
-                        }
-                    }
-                }
+            let packed_depth = Offsets::new([(packed_steps, TILE_ROWS as isize)], &mut scratch);
+            let ahead = Ahead::new(&mut scratch);
+            let mut product = Product { left, right, blocking, packed_left, packed_depth, packed_right, sums, ahead };
+            let mut passes = blocking.passes().peekable();
+            while let Some(pass) = passes.next() {
+                product.run(simd, &pass, passes.peek(), epilogue);
             }
         }
     }
 }
 
-/// # Safety
-/// As for [`Tile::multiply`], for each tile of these rows.
-unsafe fn multiply_strip<S: Simd>(
-    simd: S,
-    (left, is_packed): (&Factor, bool),
-    rows: Range<usize>,
-    panels: &Panels,
-    (sums, pitch): (*mut f32, usize),
-    continues: bool,
-) {
-    let tile_columns = tile_vectors(S::LANES) * S::LANES;
-    for tile_rows in parts(rows.clone(), TILE_ROWS) {
-        // A short tile repeats its last row.
-        let row = |number: usize| match (tile_rows.start + number).min(tile_rows.end - 1) {
-            row if is_packed => left.start.wrapping_add(tile_rows.start * left.depth.len() + row - tile_rows.start),
-            row => left.start.wrapping_offset(left.outer.list[row]),
+/// One product, with its working memory.
+struct Product<'a> {
+    left: Factor<'a>,
+    right: Factor<'a>,
+    blocking: Blocking,
+    packed_left: *mut f32,
+    packed_depth: Offsets<'a>,
+    packed_right: *mut f32,
+    sums: *mut f32,
+    ahead: Ahead<'a>,
+}
+
+impl Product<'_> {
+    unsafe fn run<S: Simd>(&mut self, simd: S, pass: &Pass, next: Option<&Pass>, epilogue: &mut Epilogue) {
+        let (Pass { rows, columns, depth }, blocking) = (pass, self.blocking);
+        // SAFETY: a pass lies inside the factors, and the buffers were sized by the same blocking.
+        unsafe {
+            let panels =
+                Panels::new(simd, self.right.slice(columns.clone(), depth.clone()), rows.len(), self.packed_right);
+            for group in parts(rows.clone(), PACKED_ROWS) {
+                let mut left = self.left.slice(group.clone(), depth.clone());
+                if blocking.packs_left {
+                    left = pack::left(left, self.packed_depth, self.packed_left);
+                }
+                for strip in parts(group.clone(), blocking.strip) {
+                    let sums =
+                        self.sums.add(if blocking.is_deep() { (strip.start - rows.start) * blocking.pitch } else { 0 });
+                    let finishes = depth.end == self.left.depth.len();
+                    if finishes {
+                        epilogue.look_ahead(strip.clone(), columns.clone(), &mut self.ahead);
+                    }
+                    self.look_ahead(pass, next, &group, &strip, sums);
+                    let within = strip.start - group.start..strip.end - group.start;
+                    self.multiply_strip(simd, &left, within, &panels, sums, depth.start > 0);
+                    if finishes {
+                        epilogue.finish(simd, strip, columns.clone(), sums, blocking.pitch);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Asks for this strip's share of the rows and the columns that come next.
+    fn look_ahead(
+        &mut self,
+        pass: &Pass,
+        next: Option<&Pass>,
+        group: &Range<usize>,
+        strip: &Range<usize>,
+        sums: *const f32,
+    ) {
+        let blocking = self.blocking;
+        let share_of = |rows: &Range<usize>| Share {
+            number: (strip.start - rows.start) / blocking.strip,
+            of: rows.len().div_ceil(blocking.strip),
         };
-        let left_rows = std::array::from_fn(row);
-        for (number, columns) in parts(0..panels.columns, tile_columns).enumerate() {
-            let (right, right_step) = panels.panel(number, columns.len().next_multiple_of(S::LANES));
-            let sums = sums.wrapping_add((tile_rows.start - rows.start) * pitch + columns.start);
-            let tile = Tile { left: left_rows, depth: left.depth.list, right, right_step, sums, pitch, continues };
-            // SAFETY: promised by the caller.
-            unsafe { tile.multiply(simd, tile_rows.len(), columns.len().div_ceil(S::LANES)) };
+        let (end, count, share) = match blocking.packs_left {
+            true => (group.end, PACKED_ROWS, share_of(group)),
+            false => (strip.end, blocking.strip, Share::ALL),
+        };
+        let coming = if end < pass.rows.end { Some((end, pass)) } else { next.map(|next| (next.rows.start, next)) };
+        if let Some((first, pass)) = coming.filter(|_| self.left.outer.step.is_some()) {
+            self.ahead.factor(self.left.slice(first..pass.rows.end.min(first + count), pass.depth.clone()), share);
+        }
+        if blocking.fetches_sums && strip.end < pass.rows.end {
+            let floats = strip.len() * blocking.pitch;
+            self.ahead.run(sums.wrapping_add(floats), floats * size_of::<f32>());
+        }
+        if let Some(next) = next.filter(|_| blocking.fetches_right) {
+            self.ahead.factor(self.right.slice(next.columns.clone(), next.depth.clone()), share_of(&pass.rows));
+        }
+    }
+
+    unsafe fn multiply_strip<S: Simd>(
+        &mut self,
+        simd: S,
+        left: &Factor,
+        rows: Range<usize>,
+        panels: &Panels,
+        sums: *mut f32,
+        continues: bool,
+    ) {
+        let (tile_columns, pitch) = (tile_vectors(S::LANES) * S::LANES, self.blocking.pitch);
+        let (lines, tiles) =
+            (self.ahead.drain(), rows.len().div_ceil(TILE_ROWS) * panels.columns.div_ceil(tile_columns));
+        let each = lines.len().div_ceil(tiles).max(1);
+        let (mut lines, interval) = (lines.chunks(each), (left.depth.len() / 4 / each).max(1));
+        for tile_rows in parts(rows.clone(), TILE_ROWS) {
+            // A short tile repeats its last row.
+            let row = |number: usize| match (tile_rows.start + number).min(tile_rows.end - 1) {
+                row if self.blocking.packs_left => {
+                    left.start.wrapping_add(tile_rows.start * left.depth.len() + row - tile_rows.start)
+                }
+                row => left.start.wrapping_offset(left.outer.list[row]),
+            };
+            let left_rows = std::array::from_fn(row);
+            for (number, columns) in parts(0..panels.columns, tile_columns).enumerate() {
+                let (right, right_step) = panels.panel(number, columns.len().next_multiple_of(S::LANES));
+                let sums = sums.wrapping_add((tile_rows.start - rows.start) * pitch + columns.start);
+                let ahead = lines.next().unwrap_or_default();
+                let tile = Tile {
+                    left: left_rows,
+                    depth: left.depth.list,
+                    right,
+                    right_step,
+                    sums,
+                    pitch,
+                    continues,
+                    ahead,
+                    interval,
+                };
+                // SAFETY: the tile lies in the strip, whose sums are padded to whole vectors and an even number of rows.
+                unsafe { tile.multiply(simd, tile_rows.len(), columns.len().div_ceil(S::LANES)) };
+            }
         }
     }
 }
@@ -189,9 +201,4 @@ fn parts(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize
         rest.start = part.end;
         (!part.is_empty()).then_some(part)
     })
-}
-
-/// The multiple of `grain`, at most `limit`, that cuts `total` into the fewest and most even parts.
-fn even_part(total: usize, limit: usize, grain: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit).max(1)).next_multiple_of(grain)
 }

@@ -1,5 +1,6 @@
 //! The innermost loop: one tile of sums, kept in registers.
 
+use super::ahead::fetch;
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::simd::Simd;
 
@@ -14,6 +15,10 @@ pub(super) struct Tile<'a> {
     pub(super) pitch: usize,
     /// Whether `sums` already holds those of an earlier stretch of the depth.
     pub(super) continues: bool,
+    /// Bursts to prefetch on the way.
+    pub(super) ahead: &'a [usize],
+    /// The number of times four steps from one burst to the next; at least 1.
+    pub(super) interval: usize,
 }
 
 impl Tile<'_> {
@@ -57,7 +62,7 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
     unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
-        let Self { left, depth, mut right, right_step, sums, pitch, continues } = *self;
+        let Self { left, depth, mut right, right_step, sums, pitch, continues, ahead, interval } = *self;
         let mut tile = [[simd.splat(0.0); VECTORS]; ROWS];
         // SAFETY: promised to `multiply`.
         unsafe {
@@ -80,7 +85,7 @@ impl Tile<'_> {
                     for row in 0..ROWS {
                         let value = simd.splat(*left[row].wrapping_offset($offset));
                         for vector in 0..VECTORS {
-                            tile[row][vector] = simd.mul_add(value, columns[vector], tile[row][vector]);
+                            tile[row][vector] = simd.settle(simd.mul_add(value, columns[vector], tile[row][vector]));
                         }
                     }
                     right = right.wrapping_offset(right_step);
@@ -89,10 +94,21 @@ impl Tile<'_> {
             if continues {
                 each_sum!(|sum, place| *sum = simd.load(place));
             }
-            let (pairs, last) = depth.as_chunks::<2>();
-            for &[first, second] in pairs {
+            let (quads, last) = depth.as_chunks::<4>();
+            // Prefetches are spread out, as many at once would take the buffers that the tile's own loads need.
+            let (mut bursts, mut wait) = (ahead.iter(), 1);
+            for &[first, second, third, fourth] in quads {
+                wait -= 1;
+                if wait == 0 {
+                    wait = bursts.next().map_or(usize::MAX, |&burst| {
+                        fetch(simd, burst);
+                        interval
+                    });
+                }
                 step!(first);
                 step!(second);
+                step!(third);
+                step!(fourth);
             }
             for &offset in last {
                 step!(offset);

@@ -1,89 +1,254 @@
-//! What each instruction does to a chunk.
+//! What each instruction does.
+//!
+//! A run of vectors stays in registers from one instruction to the next: each takes them as its first operand and
+//! leaves its result there. Only a value that is needed later is stored.
 
 use poptorch_primitive::{BinaryOp, UnaryOp};
 
-use super::Values;
-use super::compile::{Instruction, Operation};
+use super::{RUN, Values};
 use crate::simd::{Simd, math};
 
-pub(super) fn has_unary(op: UnaryOp) -> bool {
-    use UnaryOp::*;
-    matches!(op, Neg | Abs | Sqrt | Exp | Log | Log1p | Expm1 | Tanh | Erf | Floor | Not)
+/// A function of the registers `x` and of up to two values in memory, `a` and `b`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Operation {
+    Copy,
+    IsNotZero,
+    Neg,
+    Abs,
+    Sqrt,
+    Exp,
+    Log,
+    Log1p,
+    Expm1,
+    Tanh,
+    Erf,
+    Floor,
+    Not,
+    Add,
+    Sub,
+    /// `a - x`.
+    SubFrom,
+    Mul,
+    Div,
+    /// `a / x`.
+    DivInto,
+    Pow,
+    Max,
+    Min,
+    Less,
+    LessEqual,
+    Equal,
+    /// `x * a + b`.
+    MulAdd,
+    /// `x + a * b`.
+    AddProduct,
+    /// `b - x * a`.
+    MulSubFrom,
+    /// `x - a * b`.
+    SubProduct,
+    /// `a` where `x` is true, else `b`.
+    Select,
 }
 
-pub(super) fn has_binary(op: BinaryOp) -> bool {
-    use BinaryOp::*;
-    matches!(op, Add | Sub | Mul | Div | Pow | Max | Min | Less | LessEqual | Equal | And | Or)
+impl Operation {
+    pub(super) fn of_unary(op: UnaryOp) -> Option<Self> {
+        Some(match op {
+            UnaryOp::Neg => Self::Neg,
+            UnaryOp::Abs => Self::Abs,
+            UnaryOp::Sqrt => Self::Sqrt,
+            UnaryOp::Exp => Self::Exp,
+            UnaryOp::Log => Self::Log,
+            UnaryOp::Log1p => Self::Log1p,
+            UnaryOp::Expm1 => Self::Expm1,
+            UnaryOp::Tanh => Self::Tanh,
+            UnaryOp::Erf => Self::Erf,
+            UnaryOp::Floor => Self::Floor,
+            UnaryOp::Not => Self::Not,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn of_binary(op: BinaryOp) -> Option<Self> {
+        Some(match op {
+            BinaryOp::Add => Self::Add,
+            BinaryOp::Sub => Self::Sub,
+            BinaryOp::Mul | BinaryOp::And => Self::Mul,
+            BinaryOp::Div => Self::Div,
+            BinaryOp::Pow => Self::Pow,
+            BinaryOp::Max | BinaryOp::Or => Self::Max,
+            BinaryOp::Min => Self::Min,
+            BinaryOp::Less => Self::Less,
+            BinaryOp::LessEqual => Self::LessEqual,
+            BinaryOp::Equal => Self::Equal,
+            _ => return None,
+        })
+    }
+
+    /// The operation that gives the same result when its first operand changes places with operand `other`.
+    pub(super) fn swapped(self, other: usize) -> Option<Self> {
+        match (self, other) {
+            (Self::Add | Self::Mul | Self::Equal | Self::MulAdd | Self::MulSubFrom, 1) => Some(self),
+            (Self::Sub, 1) => Some(Self::SubFrom),
+            (Self::Div, 1) => Some(Self::DivInto),
+            (Self::MulAdd, 2) => Some(Self::AddProduct),
+            (Self::MulSubFrom, 2) => Some(Self::SubProduct),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Instruction {
+    pub(super) operation: Operation,
+    pub(super) result: usize,
+    /// `x`, then `a` and `b` if it takes them.
+    pub(super) operands: [usize; 3],
+    pub(super) arity: usize,
+    /// Whether `x` must be loaded, not being the result before.
+    pub(super) loads: bool,
+    pub(super) stores: bool,
+}
+
+impl Instruction {
+    pub(super) fn new(operation: Operation, result: usize, given: &[usize]) -> Self {
+        let mut operands = [result; 3];
+        operands[..given.len()].copy_from_slice(given);
+        Self { operation, result, operands, arity: given.len(), loads: true, stores: true }
+    }
+
+    pub(super) fn reads(&self) -> &[usize] {
+        &self.operands[..self.arity]
+    }
 }
 
 /// Runs the instructions on `count` lanes, a whole number of vectors.
 ///
 /// # Safety
-/// Every value that they name is valid for that many lanes, and each result is writable.
+/// `values` has an entry for every value that they name, valid for that many lanes, and writable if it is a result.
 #[inline(always)]
 pub(super) unsafe fn run<S: Simd>(simd: S, instructions: &[Instruction], values: &[Values], count: usize) {
     if instructions.is_empty() {
         return;
     }
-    simd.compile(
-        #[inline(always)]
-        || {
-            for instruction in instructions {
-                // SAFETY: promised by the caller.
-                unsafe { run_one(simd, instruction, values, count) };
-            }
-        },
-    );
+    let (vectors, in_runs) = (count / S::LANES, count / S::LANES / RUN * RUN);
+    // SAFETY: promised by the caller.
+    unsafe {
+        if in_runs > 0 {
+            simd.compile(
+                #[inline(always)]
+                || run_on::<S, RUN>(simd, instructions, values, 0..in_runs),
+            );
+        }
+        if in_runs < vectors {
+            simd.compile(
+                #[inline(always)]
+                || run_on::<S, 1>(simd, instructions, values, in_runs..vectors),
+            );
+        }
+    }
 }
 
 #[inline(always)]
-unsafe fn run_one<S: Simd>(simd: S, instruction: &Instruction, values: &[Values], count: usize) {
-    let [first, second, third] = instruction.operands;
-    let (sources, result) = ([values[first], values[second], values[third]], values[instruction.result].start);
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+unsafe fn run_on<S: Simd, const N: usize>(
+    simd: S,
+    instructions: &[Instruction],
+    values: &[Values],
+    vectors: std::ops::Range<usize>,
+) {
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
-    macro_rules! each {
-        (|$($name:ident),*| $value:expr) => {
-            for vector in 0..count / S::LANES {
-                let mut sources = sources.iter();
-                // SAFETY: promised by the caller; no instruction has more than three operands.
-                unsafe {
-                    $(let source = sources.next().unwrap_unchecked();
-                    let $name = simd.load(source.start.add(vector * source.step));)*
-                    simd.store(result.add(vector * S::LANES), $value);
+    let mut registers = [zero; N];
+    for first in vectors.step_by(N) {
+        for instruction in instructions {
+            // SAFETY: promised to `run`. A uniform value is repeated for a whole run.
+            unsafe {
+                let place = |value: usize| {
+                    let Values { start, step } = *values.get_unchecked(value);
+                    start.add(first * step)
+                };
+                macro_rules! each {
+                    (|$x:pat_param $(, $name:ident = $operand:literal)*| $value:expr) => {{
+                        $(let $name = place(instruction.operands[$operand]);)*
+                        for at in 0..N {
+                            let $x = registers[at];
+                            $(let $name = simd.load($name.add(at * S::LANES));)*
+                            registers[at] = $value;
+                        }
+                    }};
+                }
+                if instruction.loads {
+                    each!(|_, x = 0| x);
+                }
+                match instruction.operation {
+                    Operation::Copy => {}
+                    Operation::IsNotZero => each!(|x| simd.select(simd.equal(x, zero), zero, one)),
+                    Operation::Neg => each!(|x| math::neg(simd, x)),
+                    Operation::Abs => each!(|x| simd.abs(x)),
+                    Operation::Sqrt => each!(|x| simd.sqrt(x)),
+                    Operation::Floor => each!(|x| simd.floor(x)),
+                    Operation::Not => each!(|x| simd.sub(one, x)),
+                    Operation::Add => each!(|x, a = 1| simd.add(x, a)),
+                    Operation::Sub => each!(|x, a = 1| simd.sub(x, a)),
+                    Operation::SubFrom => each!(|x, a = 1| simd.sub(a, x)),
+                    Operation::Mul => each!(|x, a = 1| simd.mul(x, a)),
+                    Operation::Div => each!(|x, a = 1| simd.div(x, a)),
+                    Operation::DivInto => each!(|x, a = 1| simd.div(a, x)),
+                    Operation::Max => each!(|x, a = 1| math::max(simd, x, a)),
+                    Operation::Min => each!(|x, a = 1| math::min(simd, x, a)),
+                    Operation::Less => each!(|x, a = 1| simd.select(simd.less(x, a), one, zero)),
+                    Operation::LessEqual => each!(|x, a = 1| simd.select(simd.less_equal(x, a), one, zero)),
+                    Operation::Equal => each!(|x, a = 1| simd.select(simd.equal(x, a), one, zero)),
+                    Operation::MulAdd => each!(|x, a = 1, b = 2| simd.mul_add(x, a, b)),
+                    Operation::AddProduct => each!(|x, a = 1, b = 2| simd.mul_add(a, b, x)),
+                    Operation::MulSubFrom => each!(|x, a = 1, b = 2| simd.neg_mul_add(x, a, b)),
+                    Operation::SubProduct => each!(|x, a = 1, b = 2| simd.neg_mul_add(a, b, x)),
+                    Operation::Select => each!(|x, a = 1, b = 2| simd.select(simd.equal(x, zero), b, a)),
+                    long => {
+                        // A copy, so that the registers themselves never have an address.
+                        let mut spilled = registers;
+                        run_long(simd, long, &mut spilled, place(instruction.operands[1]));
+                        registers = spilled;
+                    }
+                }
+                if instruction.stores {
+                    let result = place(instruction.result);
+                    for at in 0..N {
+                        simd.store(result.add(at * S::LANES), registers[at]);
+                    }
                 }
             }
-        };
+        }
     }
-    match instruction.operation {
-        Operation::Copy => each!(|x| x),
-        Operation::IsNotZero => each!(|x| simd.select(simd.equal(x, zero), zero, one)),
-        Operation::Select => each!(|condition, a, b| simd.select(simd.equal(condition, zero), b, a)),
-        Operation::Unary(op) => match op {
-            UnaryOp::Neg => each!(|x| math::neg(simd, x)),
-            UnaryOp::Abs => each!(|x| simd.abs(x)),
-            UnaryOp::Sqrt => each!(|x| simd.sqrt(x)),
-            UnaryOp::Exp => each!(|x| math::exp(simd, x)),
-            UnaryOp::Log => each!(|x| math::lane_by_lane(simd, x, x, |x, _| x.ln())),
-            UnaryOp::Log1p => each!(|x| math::lane_by_lane(simd, x, x, |x, _| x.ln_1p())),
-            UnaryOp::Expm1 => each!(|x| math::lane_by_lane(simd, x, x, |x, _| x.exp_m1())),
-            UnaryOp::Tanh => each!(|x| math::tanh(simd, x)),
-            UnaryOp::Erf => each!(|x| math::erf(simd, x)),
-            UnaryOp::Floor => each!(|x| simd.floor(x)),
-            UnaryOp::Not => each!(|x| simd.sub(one, x)),
-            _ => unreachable!("`has_unary` lists the functions above"),
+}
+
+/// The operations that take too many instructions to repeat for each register.
+#[inline(always)]
+unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector], a: *const f32) {
+    simd.compile(
+        #[inline(always)]
+        || {
+            macro_rules! each {
+                (|$x:ident, $at:pat_param| $value:expr) => {
+                    for ($at, slot) in xs.iter_mut().enumerate() {
+                        let $x = *slot;
+                        *slot = $value;
+                    }
+                };
+            }
+            match operation {
+                Operation::Exp => each!(|x, _| math::exp(simd, x)),
+                Operation::Tanh => each!(|x, _| math::tanh(simd, x)),
+                Operation::Erf => each!(|x, _| math::erf(simd, x)),
+                Operation::Log => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln())),
+                Operation::Log1p => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln_1p())),
+                Operation::Expm1 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.exp_m1())),
+                Operation::Pow => each!(|x, at| {
+                    // SAFETY: promised to `run`.
+                    let exponents = unsafe { simd.load(a.add(at * S::LANES)) };
+                    math::lane_by_lane(simd, x, exponents, f32::powf)
+                }),
+                short => unreachable!("{short:?} runs in registers"),
+            }
         },
-        Operation::Binary(op) => match op {
-            BinaryOp::Add => each!(|a, b| simd.add(a, b)),
-            BinaryOp::Sub => each!(|a, b| simd.sub(a, b)),
-            BinaryOp::Mul | BinaryOp::And => each!(|a, b| simd.mul(a, b)),
-            BinaryOp::Div => each!(|a, b| simd.div(a, b)),
-            BinaryOp::Pow => each!(|a, b| math::lane_by_lane(simd, a, b, f32::powf)),
-            BinaryOp::Max | BinaryOp::Or => each!(|a, b| math::max(simd, a, b)),
-            BinaryOp::Min => each!(|a, b| math::min(simd, a, b)),
-            BinaryOp::Less => each!(|a, b| simd.select(simd.less(a, b), one, zero)),
-            BinaryOp::LessEqual => each!(|a, b| simd.select(simd.less_equal(a, b), one, zero)),
-            BinaryOp::Equal => each!(|a, b| simd.select(simd.equal(a, b), one, zero)),
-            _ => unreachable!("`has_binary` lists the functions above"),
-        },
-    }
+    );
 }

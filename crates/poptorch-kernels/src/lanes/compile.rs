@@ -1,8 +1,10 @@
 //! From an expression to instructions on slots.
 
-use poptorch_primitive::{BinaryOp, Expr, ExprNode, UnaryOp};
+use poptorch_primitive::{Expr, ExprNode};
 use poptorch_tensor::DType;
 
+use super::RUN;
+use super::arithmetic::{Instruction, Operation};
 use crate::nest::MAX_OPERANDS;
 use crate::simd::MAX_LANES;
 
@@ -19,11 +21,16 @@ pub(crate) struct Routine {
 }
 
 /// Where a value is, unless it is read or written in its operand's own memory.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Source {
     Slot(usize),
-    Constant([f32; MAX_LANES]),
+    Constant(Box<Repeated>),
 }
+
+/// One value, for every lane of a run.
+#[derive(Clone, Debug)]
+#[repr(align(64))]
+pub(super) struct Repeated(pub(super) [f32; RUN * MAX_LANES]);
 
 #[derive(Debug)]
 pub(super) struct Argument {
@@ -42,47 +49,32 @@ pub(super) struct Output {
     pub(super) arguments_read_later: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Operation {
-    Unary(UnaryOp),
-    Binary(BinaryOp),
-    Select,
-    Copy,
-    IsNotZero,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Instruction {
-    pub(super) operation: Operation,
-    pub(super) result: usize,
-    /// Padded by repeating the first.
-    pub(super) operands: [usize; 3],
-}
-
 impl Routine {
     /// `None` unless `f32` lanes can hold every value.
     pub(crate) fn new(expr: &Expr) -> Option<Self> {
-        let (nodes, first_output) = (expr.nodes(), expr.args().len());
-        let returns_argument = |&node: &usize| matches!(nodes[node].0, ExprNode::Arg(_));
-        // Storing one output could destroy an argument that another returns.
-        let is_hazardous = expr.outputs().len() > 1 && expr.outputs().iter().any(returns_argument);
-        let extra_nodes = if is_hazardous { expr.outputs().len() } else { 0 };
-        if !expr.fits_f32_lanes() || expr.outputs().is_empty() || nodes.len() + extra_nodes > Expr::MAX_NODES {
+        let (nodes, mut results) = (expr.nodes(), expr.outputs().to_vec());
+        if !expr.fits_f32_lanes() || results.is_empty() {
             return None;
         }
-        let (mut nodes, mut results) = (nodes.to_vec(), expr.outputs().to_vec());
-        for result in results.iter_mut().filter(|result| is_hazardous && returns_argument(result)) {
-            nodes.push((ExprNode::Cast(*result), nodes[*result].1));
-            *result = nodes.len() - 1;
+        let (mut instructions, mut values) = (translate(nodes)?, nodes.len());
+        fuse_multiply_adds(&mut instructions, &results);
+        // Storing one output could destroy an argument that another returns.
+        for result in results
+            .iter_mut()
+            .filter(|result| expr.outputs().len() > 1 && matches!(nodes[**result].0, ExprNode::Arg(_)))
+        {
+            instructions.push(Instruction::new(Operation::Copy, values, &[*result]));
+            (*result, values) = (values, values + 1);
         }
-        let mut last_read = vec![0; nodes.len()];
-        nodes.iter().enumerate().for_each(|(at, (node, _))| node.operands().for_each(|read| last_read[read] = at));
+        chain(&mut instructions, &results);
+        let mut last_read = vec![0; values];
+        instructions.iter().for_each(|step| step.reads().iter().for_each(|&read| last_read[read] = step.result));
         results.iter().for_each(|&result| last_read[result] = usize::MAX);
 
-        let dtypes = expr.args().iter().copied().chain(expr.output_types()).collect();
-        let mut routine =
-            Self { dtypes, sources: vec![], arguments: vec![], instructions: vec![], outputs: vec![], slots: 0 };
-        routine.assign(&nodes, &last_read)?;
+        let (dtypes, sources) =
+            (expr.args().iter().copied().chain(expr.output_types()).collect(), vec![Source::Slot(0); values]);
+        let mut routine = Self { dtypes, sources, arguments: vec![], instructions, outputs: vec![], slots: 0 };
+        routine.assign_slots(nodes, &last_read);
         for (number, &node) in results.iter().enumerate() {
             let is_own =
                 routine.instructions.iter().any(|made| made.result == node) && !results[..number].contains(&node);
@@ -92,51 +84,34 @@ impl Routine {
             };
             let later = routine.arguments.iter().map(|argument| argument.node).filter(|&read| last_read[read] > node);
             let arguments_read_later = later.collect();
-            routine.outputs.push(Output { operand: first_output + number, node, own_slot, arguments_read_later });
+            routine.outputs.push(Output { operand: expr.args().len() + number, node, own_slot, arguments_read_later });
         }
         Some(routine)
     }
 
-    fn assign(&mut self, nodes: &[(ExprNode, DType)], last_read: &[usize]) -> Option<()> {
-        // Which value each reusable slot holds. Arguments keep theirs, as they may last from chunk to chunk.
-        let mut holders: Vec<(usize, usize)> = Vec::new();
+    /// Arguments keep their slots, as they may last from chunk to chunk. Results share the others.
+    fn assign_slots(&mut self, nodes: &[(ExprNode, DType)], last_read: &[usize]) {
         for (at, &(node, dtype)) in nodes.iter().enumerate() {
-            let operation = match node {
-                ExprNode::Constant(bytes) => {
-                    self.sources
-                        .push(Source::Constant([dtype.read(&bytes[..dtype.size()]).to_f64() as f32; MAX_LANES]));
-                    continue;
-                }
-                ExprNode::Arg(operand) => {
-                    self.arguments.push(Argument { operand, node: at, slot: self.slots });
-                    self.sources.push(Source::Slot(self.slots));
-                    self.slots += 1;
-                    continue;
-                }
-                ExprNode::Unary(op, _) if super::arithmetic::has_unary(op) => Operation::Unary(op),
-                ExprNode::Binary(op, ..) if super::arithmetic::has_binary(op) => Operation::Binary(op),
-                ExprNode::Select(..) => Operation::Select,
-                ExprNode::Cast(_) if dtype == DType::Bool => Operation::IsNotZero,
-                ExprNode::Cast(_) => Operation::Copy,
-                _ => return None,
-            };
-            let mut operands = [node.operands().next()?; 3];
-            operands.iter_mut().zip(node.operands()).for_each(|(slot, operand)| *slot = operand);
-            self.instructions.push(Instruction { operation, result: at, operands });
-            let free = holders.iter().position(|&(_, holder)| last_read[holder] <= at).unwrap_or_else(|| {
-                holders.push((self.slots, at));
-                self.slots += 1;
-                holders.len() - 1
-            });
-            holders[free].1 = at;
-            self.sources.push(Source::Slot(holders[free].0));
+            if let ExprNode::Constant(bytes) = node {
+                self.sources[at] =
+                    Source::Constant(Box::new(Repeated([dtype.read(&bytes[..dtype.size()]).to_f64() as f32; _])));
+            } else if let ExprNode::Arg(operand) = node {
+                self.sources[at] = Source::Slot(self.arguments.len());
+                self.arguments.push(Argument { operand, node: at, slot: self.arguments.len() });
+            }
         }
-        Some(())
+        let mut holders: Vec<usize> = Vec::new();
+        for &Instruction { result, .. } in &self.instructions {
+            let free = holders.iter().position(|&holder| last_read[holder] <= result).unwrap_or(holders.len());
+            holders.resize(holders.len().max(free + 1), result);
+            (holders[free], self.sources[result]) = (result, Source::Slot(self.arguments.len() + free));
+        }
+        self.slots = self.arguments.len() + holders.len();
     }
 
-    /// The number of arguments and outputs.
-    pub(crate) fn operands(&self) -> usize {
-        self.dtypes.len()
+    /// The types of the arguments, then of the outputs.
+    pub(crate) fn dtypes(&self) -> &[DType] {
+        &self.dtypes
     }
 
     /// Each operand's corner, moved by its offset in elements.
@@ -152,4 +127,58 @@ impl Routine {
         }
         moved
     }
+}
+
+fn translate(nodes: &[(ExprNode, DType)]) -> Option<Vec<Instruction>> {
+    let mut instructions = Vec::new();
+    for (result, &(node, dtype)) in nodes.iter().enumerate() {
+        let operation = match node {
+            ExprNode::Constant(_) | ExprNode::Arg(_) => continue,
+            ExprNode::Unary(op, _) => Operation::of_unary(op)?,
+            ExprNode::Binary(op, ..) => Operation::of_binary(op)?,
+            ExprNode::Select(..) => Operation::Select,
+            ExprNode::Cast(_) if dtype == DType::Bool => Operation::IsNotZero,
+            ExprNode::Cast(_) => Operation::Copy,
+            _ => return None,
+        };
+        instructions.push(Instruction::new(operation, result, &node.operands().collect::<Vec<_>>()));
+    }
+    Some(instructions)
+}
+
+/// Folds a product into the sum or difference that alone uses it.
+fn fuse_multiply_adds(instructions: &mut Vec<Instruction>, results: &[usize]) {
+    for at in (0..instructions.len()).rev() {
+        let Instruction { operation: Operation::Mul, result: product, operands: [a, b, _], .. } = instructions[at]
+        else {
+            continue;
+        };
+        let mut users = instructions.iter_mut().filter(|user| user.reads().contains(&product));
+        let (Some(user), None, false) = (users.next(), users.next(), results.contains(&product)) else { continue };
+        let (operation, other) = match (user.operation, user.operands) {
+            (_, [first, second, _]) if first == second => continue,
+            (Operation::Add, [first, second, _]) => (Operation::MulAdd, if first == product { second } else { first }),
+            (Operation::Sub, [first, ..]) if first != product => (Operation::MulSubFrom, first),
+            _ => continue,
+        };
+        *user = Instruction::new(operation, user.result, &[a, b, other]);
+        instructions.remove(at);
+    }
+}
+
+/// Passes each result to the next instruction in registers where it can, and stores only those read from memory.
+fn chain(instructions: &mut [Instruction], results: &[usize]) {
+    for at in 1..instructions.len() {
+        let (before, next) = (instructions[at - 1].result, &mut instructions[at]);
+        if let Some(place) = next.reads().iter().position(|&read| read == before)
+            && let Some(swapped) = next.operation.swapped(place)
+        {
+            next.operation = swapped;
+            next.operands.swap(0, place);
+        }
+        next.loads = next.operands[0] != before;
+    }
+    let from_memory = instructions.iter().flat_map(|step| &step.reads()[usize::from(!step.loads)..]);
+    let stored: Vec<_> = from_memory.chain(results).copied().collect();
+    instructions.iter_mut().for_each(|step| step.stores = stored.contains(&step.result));
 }

@@ -1,7 +1,7 @@
 //! Runs a fused expression over strided operands.
 //!
 //! The operands are cut into chunks small enough that all of an expression's values stay in the first-level cache.
-//! Each instruction then runs over a whole chunk, which spreads the cost of interpreting it. Every value is an `f32`;
+//! Each instruction then works on several vectors, which spreads the cost of interpreting it. Every value is an `f32`;
 //! a boolean is 0 or 1.
 
 mod arithmetic;
@@ -19,6 +19,10 @@ use crate::simd::{MAX_LANES, Simd};
 
 /// The values in one chunk.
 const CHUNK: usize = 512;
+/// The vectors that an instruction works on at once.
+const RUN: usize = 8;
+/// An expression's nodes, and a copy for each output.
+const MAX_VALUES: usize = Expr::MAX_NODES + MAX_OPERANDS;
 
 /// A loop over the operands of a [`Routine`]: its arguments, then its outputs.
 pub(crate) type Loop = Level<MAX_OPERANDS>;
@@ -41,7 +45,8 @@ pub(crate) struct Chunk {
     pub(crate) pitch: usize,
 }
 
-/// Where a chunk's values are: vector `i` is at `start + i * step`. The step is 0 if all are the same.
+/// Where a chunk's values are: vector `i` is at `start + i * step`. If all are the same, the step is 0
+/// and a whole run of them is stored.
 #[derive(Clone, Copy)]
 pub(crate) struct Values {
     pub(crate) start: *mut f32,
@@ -53,7 +58,7 @@ pub(crate) struct Machine<'a> {
     routine: &'a Routine,
     slots: *mut f32,
     /// Where each node of the expression is.
-    values: [Values; Expr::MAX_NODES],
+    values: [Values; MAX_VALUES],
 }
 
 impl<'a> Machine<'a> {
@@ -63,11 +68,11 @@ impl<'a> Machine<'a> {
 
     pub(crate) fn new<S: Simd>(routine: &'a Routine, scratch: &mut Scratch) -> Self {
         let slots = scratch.take::<f32>(routine.slots * CHUNK);
-        let mut values = [Values { start: slots, step: 0 }; Expr::MAX_NODES];
+        let mut values = [Values { start: slots, step: 0 }; MAX_VALUES];
         for (values, source) in values.iter_mut().zip(&routine.sources) {
             *values = match source {
                 Source::Slot(slot) => Values { start: slots.wrapping_add(slot * CHUNK), step: S::LANES },
-                Source::Constant(lanes) => Values { start: lanes.as_ptr().cast_mut(), step: 0 },
+                Source::Constant(lanes) => Values { start: lanes.0.as_ptr().cast_mut(), step: 0 },
             };
         }
         Self { routine, slots, values }
@@ -172,7 +177,7 @@ impl<'a> Machine<'a> {
                         continue;
                     }
                     let (slot, is_uniform) = (self.slots.wrapping_add(argument.slot * CHUNK), place.is_uniform());
-                    let extent = if is_uniform { Chunk { height: 1, width: 1, ..chunk } } else { chunk };
+                    let extent = if is_uniform { Chunk { height: 1, width: RUN * S::LANES, ..chunk } } else { chunk };
                     let wanted = (place.start, extent.height * CHUNK + extent.width);
                     if std::mem::replace(held, wanted) != wanted {
                         // SAFETY: the chunk lies in the plane and fits a slot.

@@ -45,7 +45,14 @@ pub(crate) trait Simd: Copy {
     unsafe fn store_first(self, to: *mut f32, count: usize, value: Self::Vector);
 
     /// Starts to bring a cache line near. Any address will do.
-    fn prefetch(self, _line: *const f32) {}
+    fn prefetch(self, _address: usize) {}
+
+    /// `x` itself, computed before any later load. Without this the compiler runs an unrolled loop's loads so far
+    /// ahead that its sums spill out of the registers.
+    #[inline(always)]
+    fn settle(self, x: Self::Vector) -> Self::Vector {
+        x
+    }
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -53,6 +60,8 @@ pub(crate) trait Simd: Copy {
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `c - a * b`.
+    fn neg_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     fn sqrt(self, x: Self::Vector) -> Self::Vector;
     fn abs(self, x: Self::Vector) -> Self::Vector;
     fn floor(self, x: Self::Vector) -> Self::Vector;

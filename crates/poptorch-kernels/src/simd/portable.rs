@@ -66,6 +66,7 @@ impl<const N: usize> Simd for Portable<N> {
         div(a, b) -> Vector = a / b;
         // Where the instruction may be missing, a fused one is a slow library call.
         mul_add(a, b, c) -> Vector = if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c };
+        neg_mul_add(a, b, c) -> Vector = if cfg!(target_arch = "aarch64") { (-a).mul_add(b, c) } else { c - a * b };
         sqrt(x) -> Vector = x.sqrt();
         abs(x) -> Vector = x.abs();
         floor(x) -> Vector = x.floor();

@@ -1,5 +1,6 @@
 //! AVX2 and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{MAX_LANES, Simd};
@@ -36,6 +37,22 @@ impl Avx512 {
     fn first(self, count: usize) -> __mmask16 {
         ((1_u32 << count) - 1) as __mmask16
     }
+}
+
+#[target_feature(enable = "avx")]
+#[inline]
+fn settle_256(mut x: __m256) -> __m256 {
+    // SAFETY: there are no instructions.
+    unsafe { asm!("/* {} */", inout(ymm_reg) x, options(nostack, preserves_flags)) };
+    x
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn settle_512(mut x: __m512) -> __m512 {
+    // SAFETY: there are no instructions.
+    unsafe { asm!("/* {} */", inout(zmm_reg) x, options(nostack, preserves_flags)) };
+    x
 }
 
 macro_rules! methods {
@@ -75,12 +92,14 @@ impl Simd for Avx2 {
         self, "avx2,fma";
         safe {
             splat(value: f32) -> __m256 = _mm256_set1_ps(value);
-            prefetch(line: *const f32) -> () = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+            prefetch(address: usize) -> () = _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+            settle(x: __m256) -> __m256 = settle_256(x);
             add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
             sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
             mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
             div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
             mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+            neg_mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fnmadd_ps(a, b, c);
             sqrt(x: __m256) -> __m256 = _mm256_sqrt_ps(x);
             abs(x: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
             floor(x: __m256) -> __m256 = _mm256_floor_ps(x);
@@ -127,13 +146,25 @@ impl Simd for Avx512 {
         self, "avx512f,avx2,fma";
         safe {
             splat(value: f32) -> __m512 = _mm512_set1_ps(value);
-            prefetch(line: *const f32) -> () = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+            prefetch(address: usize) -> () = _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+            settle(x: __m512) -> __m512 = settle_512(x);
             add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
             sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
             mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
             div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
             mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
-            sqrt(x: __m512) -> __m512 = _mm512_sqrt_ps(x);
+            neg_mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fnmadd_ps(a, b, c);
+            sqrt(x: __m512) -> __m512 = {
+                // Two refinements of the estimate take a third of the time of the instruction, which stalls an
+                // optimizer's update. The first cannot underflow; the second settles the last bit.
+                let (estimate, half) = (_mm512_rsqrt14_ps(x), _mm512_set1_ps(0.5));
+                let (root, slope) = (_mm512_mul_ps(x, estimate), _mm512_mul_ps(half, estimate));
+                let error = _mm512_fnmadd_ps(root, slope, half);
+                let (root, slope) = (_mm512_fmadd_ps(root, error, root), _mm512_fmadd_ps(slope, error, slope));
+                let root = _mm512_fmadd_ps(_mm512_fnmadd_ps(root, root, x), slope, root);
+                // Zeros and infinity are their own roots: response 1 to tokens 2 and 5.
+                _mm512_fixupimm_ps::<0>(root, x, _mm512_set1_epi32(0x0010_0100))
+            };
             abs(x: __m512) -> __m512 = _mm512_abs_ps(x);
             floor(x: __m512) -> __m512 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
             power_of_two(x: __m512) -> __m512 = _mm512_scalef_ps(_mm512_set1_ps(1.0), x);

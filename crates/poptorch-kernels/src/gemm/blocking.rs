@@ -1,0 +1,132 @@
+//! How a product is cut to fit the caches.
+
+use std::ops::Range;
+
+use super::ahead::Ahead;
+use super::pack::PACKED_ROWS;
+use super::{Factor, parts};
+use crate::cpu::TILE_ROWS;
+use crate::simd::MAX_LANES;
+use crate::{Cpu, Scratch};
+
+/// The rows whose unfinished sums are kept while a long depth is worked through in stretches.
+const BAND_ROWS: usize = 22 * PACKED_ROWS;
+/// The sums that go through the epilogue at once; they fit the first-level cache.
+const STRIP_SUMS: usize = 4096;
+const MAX_COLUMNS: usize = 1024;
+const MAX_STRETCH: usize = 1024;
+/// When a factor is packed from runs that lie across the depth, short stretches of many columns keep those runs long
+/// and the packing rare.
+const SHORT_STRETCH: usize = 128;
+/// With no more rows than this, packing the right factor takes a noticeable share of the time.
+const FEW_ROWS: usize = 256;
+
+/// Matrix products for one processor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gemm {
+    /// The most values of the right factor that are packed at once.
+    packed_values: usize,
+    tile_columns: usize,
+}
+
+/// The cuts of one product.
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    /// The rows, the columns and the depth.
+    sizes: [usize; 3],
+    pub(super) stretch: usize,
+    /// The columns that are packed at once, in whole tiles.
+    group: usize,
+    pub(super) strip: usize,
+    /// The distance between rows of sums.
+    pub(super) pitch: usize,
+    pub(super) packs_left: bool,
+    pub(super) fetches_right: bool,
+    pub(super) fetches_sums: bool,
+}
+
+/// The part of a product that is computed with one packing of the right factor.
+pub(super) struct Pass {
+    pub(super) rows: Range<usize>,
+    pub(super) columns: Range<usize>,
+    pub(super) depth: Range<usize>,
+}
+
+impl Gemm {
+    pub(crate) fn new(cpu: &Cpu) -> Self {
+        // Never less than lets a short stretch fill a tile, even when the room is halved.
+        let (tile_columns, half_cache) = (cpu.tile().1, cpu.cache_bytes() / 2 / size_of::<f32>());
+        Self { packed_values: half_cache.max(2 * SHORT_STRETCH * tile_columns), tile_columns }
+    }
+
+    /// Enough for any product of at most these sizes, with the lists of offsets of both factors.
+    pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
+        let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));
+        let band = if depth > SHORT_STRETCH { BAND_ROWS } else { PACKED_ROWS };
+        let sums = band.min(rows.saturating_add(TILE_ROWS)) * (wide + MAX_LANES);
+        let floats = [PACKED_ROWS * deep, self.packed_values.min(wide * deep), sums].map(Scratch::bytes_of::<f32>);
+        let lists = [rows, columns, depth, depth, deep].map(Scratch::bytes_of::<isize>);
+        floats.into_iter().chain(lists).sum::<usize>() + Ahead::scratch_bytes()
+    }
+
+    pub(super) fn blocking(&self, left: &Factor, right: &Factor, is_crosswise: bool) -> Blocking {
+        let ([rows, columns, depth], tile) =
+            ([left.outer.len(), right.outer.len(), left.depth.len()], self.tile_columns);
+        // A transposed left factor has a cache line, often in the same set, for each step of the depth.
+        let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
+        // Packing waits on memory unless the next group is fetched early, which needs room.
+        let fetches_right = rows <= FEW_ROWS && columns * depth > self.packed_values;
+        let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
+        let is_short = packs_left || (fetches_right && right.outer.step == Some(1));
+        let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
+        let stretch = even_part(depth, longest.min(room / tile / MAX_LANES * MAX_LANES), MAX_LANES).min(depth).max(1);
+        let group = even_part(columns, (room / stretch).min(MAX_COLUMNS) / tile * tile, tile);
+        // Rows that are a multiple of the page size apart would share cache sets.
+        let pitch = group.min(columns).next_multiple_of(MAX_LANES) + if group >= 256 { MAX_LANES } else { 0 };
+        let fitting = [48, 24, 12].into_iter().find(|rows| rows * pitch <= STRIP_SUMS).unwrap_or(TILE_ROWS);
+        Blocking {
+            sizes: [rows, columns, depth],
+            stretch,
+            group,
+            strip: if is_crosswise { PACKED_ROWS } else { fitting },
+            pitch,
+            packs_left,
+            fetches_right,
+            fetches_sums: stretch < depth && rows * pitch > self.packed_values / 2,
+        }
+    }
+}
+
+impl Blocking {
+    /// Whether the depth takes several stretches.
+    pub(super) fn is_deep(&self) -> bool {
+        self.stretch < self.sizes[2]
+    }
+
+    /// The values in the packed left factor, the packed right factor and the sums.
+    pub(super) fn buffers(&self) -> [usize; 3] {
+        let sum_rows = if self.is_deep() { BAND_ROWS } else { self.strip }.min(self.sizes[0] + TILE_ROWS);
+        [PACKED_ROWS * self.stretch, self.group * self.stretch, sum_rows * self.pitch]
+    }
+
+    /// A product with no depth still has one pass, which stores its zeros.
+    pub(super) fn passes(self) -> impl Iterator<Item = Pass> {
+        let [rows, columns, depth] = self.sizes;
+        parts(0..rows, if self.is_deep() { BAND_ROWS } else { rows }).flat_map(move |rows| {
+            parts(0..columns, self.group).flat_map(move |columns| {
+                let rows = rows.clone();
+                let pass = move |part: Range<usize>| Pass {
+                    rows: rows.clone(),
+                    columns: columns.clone(),
+                    depth: part.start..part.end.min(depth),
+                };
+                parts(0..depth.max(1), self.stretch).map(pass)
+            })
+        })
+    }
+}
+
+/// The multiple of `grain`, at most `limit`, that cuts `total` into the fewest and most even parts.
+fn even_part(total: usize, limit: usize, grain: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit).max(1)).next_multiple_of(grain)
+}
