@@ -33,9 +33,12 @@ fn a_result_is_written_through_its_views_into_the_callers_buffer() {
         let y = g.transpose(y, &[1, 0])?;
         g.output("y", y)
     };
-    check(build, expect![[r#"
+    check(
+        build,
+        expect![[r#"
         y[2:1,3:2] = map x[2:3,3:1]
-    "#]]);
+    "#]],
+    );
 }
 
 #[test]
@@ -47,11 +50,14 @@ fn images_are_channels_last_and_a_dying_input_is_overwritten() {
         let y = g.pool(y, Pool::max(&[2, 2]))?;
         g.output("y", y)
     };
-    check(build, expect![[r#"
+    check(
+        build,
+        expect![[r#"
         v3[2:64,4:1,4:16,4:4] = conv x[2:108,3:36,6:6,6:1] w[4:27,3:9,3:3,3:1]
         v3[2:64,4:1,4:16,4:4] = map v3[2:64,4:1,4:16,4:4]
         y[2:16,4:4,2:2,2:1] = pool v3[2:64,4:1,4:16,4:4]
-    "#]]);
+    "#]],
+    );
 }
 
 #[test]
@@ -64,12 +70,15 @@ fn state_changes_in_place_only_after_its_last_reader() {
         g.update(late, new_late)?;
         g.output("y", y)
     };
-    check(build, expect![[r#"
+    check(
+        build,
+        expect![[r#"
         early[4:1] = map early[4:1]
         v3[4:1] = map late[4:1]
         y[4:1] = map late[4:1]
         late[4:1] = map v3[4:1]
-    "#]]);
+    "#]],
+    );
 }
 
 #[test]
@@ -79,12 +88,15 @@ fn swapped_states_are_saved_first() {
         g.update(a, b)?;
         g.update(b, a)
     };
-    check(build, expect![[r#"
+    check(
+        build,
+        expect![[r#"
         v2[4:1] = map b[4:1]
         v3[4:1] = map a[4:1]
         a[4:1] = map v2[4:1]
         b[4:1] = map v3[4:1]
-    "#]]);
+    "#]],
+    );
 }
 
 #[test]
@@ -94,10 +106,13 @@ fn a_long_sum_is_split_into_partial_sums() {
         let y = g.matmul(a, b)?;
         g.output("y", y)
     };
-    check(build, expect![[r#"
+    check(
+        build,
+        expect![[r#"
         v3[8:16,16:1] = matmul a[8:4096,4096:1] b[4096:16,16:1] in 1x1x4
         y[1,8:16,16:1] = reduce v3[4:128,8:16,16:1]
-    "#]]);
+    "#]],
+    );
 }
 
 #[test]
