@@ -22,14 +22,14 @@ use crate::{
 /// inference, may be given or left out.
 #[derive(Debug)]
 pub struct Session {
-    options: Options,
-    optimizer: Option<Optimizer>,
-    device: Device,
-    store: Store,
-    inference: Task,
-    evaluation: Option<Task>,
-    training: Option<Task>,
-    programs: Cache<Compiled>,
+    pub(crate) options: Options,
+    pub(crate) optimizer: Option<Optimizer>,
+    pub(crate) device: Device,
+    pub(crate) store: Store,
+    pub(crate) inference: Task,
+    pub(crate) evaluation: Option<Task>,
+    pub(crate) training: Option<Task>,
+    pub(crate) programs: Cache<Compiled>,
 }
 
 impl Session {
