@@ -10,9 +10,10 @@ use crate::map::MapKernel;
 use crate::matmul::MatmulKernel;
 use crate::nest::MAX_RANK;
 use crate::pool::PoolKernel;
+use crate::random::RandomKernel;
 use crate::reduce::ReduceKernel;
 use crate::simd::Simd;
-use crate::{Cpu, softmax};
+use crate::{Cpu, float_check, softmax};
 
 /// The tuned kernels.
 #[derive(Debug)]
@@ -25,6 +26,8 @@ pub(crate) enum Code {
     PoolGrad(PoolKernel),
     Softmax(Softmax),
     CrossEntropy(CrossEntropy),
+    Random(RandomKernel),
+    FloatCheck,
 }
 
 impl Code {
@@ -36,6 +39,8 @@ impl Code {
         Some(match computation.primitive() {
             Primitive::Map(map) => Self::Map(MapKernel::new(map, layouts)?),
             Primitive::Reduce(reduce) => Self::Reduce(ReduceKernel::new(reduce, layouts)?),
+            Primitive::Random(random) => Self::Random(RandomKernel::new(random)?),
+            Primitive::FloatCheck(_) if float_check::supports(computation.operands()) => Self::FloatCheck,
             _ if computation.operands()[0].dtype != DType::F32 => return None,
             Primitive::Contraction(contraction) => match (&contraction.product, Routine::new(&contraction.epilogue)?) {
                 (Product::Matmul, epilogue) => Self::Matmul(MatmulKernel::new(epilogue, layouts, block, cpu)),
@@ -60,7 +65,7 @@ impl Code {
             Self::Matmul(matmul) => matmul.scratch_bytes(block),
             Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
-            Self::Softmax(_) | Self::CrossEntropy(_) => 0,
+            Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
         }
     }
 
@@ -74,6 +79,8 @@ impl Code {
             Self::PoolGrad(pool) => pool.backward(simd, call),
             Self::Softmax(kind) => softmax::softmax(simd, kind, call),
             Self::CrossEntropy(loss) => softmax::cross_entropy(simd, loss, call)?,
+            Self::Random(random) => random.run(simd, call),
+            Self::FloatCheck => float_check::run(call)?,
         }
         Ok(())
     }

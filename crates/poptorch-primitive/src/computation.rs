@@ -2,8 +2,8 @@ use poptorch_tensor::{Scalar, Tensor, TensorType};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Assemble, Contraction, CrossEntropy, Fault, Gather, Layout, Map, Pool, PoolGrad, PrimitiveError, Reduce, Reduction,
-    Region, ScatterAdd, Softmax, View,
+    Assemble, Call, Contraction, CrossEntropy, Fault, FloatCheck, Gather, Layout, Map, Pool, PoolGrad, PrimitiveError,
+    Random, Reduce, Reduction, Region, ScatterAdd, Softmax, View,
 };
 
 macro_rules! primitives {
@@ -50,6 +50,9 @@ primitives! {
     "pool_grad" PoolGrad,
     "softmax" Softmax,
     "cross_entropy" CrossEntropy,
+    "call" Call,
+    "random" Random,
+    "float_check" FloatCheck,
 }
 
 /// What each primitive defines. Operands are numbered inputs first, then outputs.

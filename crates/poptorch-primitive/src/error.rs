@@ -41,6 +41,15 @@ pub enum Fault {
     Index { index: i128, size: usize },
     #[error("an integer is divided by zero; cast the operands to a float type or correct the divisor")]
     DivisionByZero,
+    #[error("a call has no plain loops; bind it to a function, as a session or `Graph::evaluate` does")]
+    NoFunction,
+    #[error("it made a NaN from operands that held none; keep them inside the function's domain")]
+    NotANumber,
+    #[error(
+        "it made an infinity from finite operands, by overflow or division by zero; \
+         scale the values down, keep divisors away from zero, or use a wider type"
+    )]
+    Infinity,
 }
 
 pub(crate) fn invalid(attribute: &'static str, problem: impl Into<String>) -> PrimitiveError {

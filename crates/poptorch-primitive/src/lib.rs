@@ -19,30 +19,36 @@
 #![forbid(unsafe_code)]
 
 mod assemble;
+mod call;
 mod computation;
 mod contraction;
 mod conv;
 mod error;
 mod expr;
+mod float_check;
 mod gather;
 mod layout;
 mod map;
 mod pool;
+mod random;
 mod region;
 mod softmax;
 mod view;
 mod window;
 
 pub use assemble::Assemble;
+pub use call::{Call, CallError, Function};
 pub use computation::{Axis, AxisKind, Computation, Elements, Primitive};
 pub use contraction::{Contraction, Product};
 pub use conv::Conv;
 pub use error::{Fault, PrimitiveError};
 pub use expr::{BinaryOp, Expr, ExprNode, Term, UnaryOp};
+pub use float_check::FloatCheck;
 pub use gather::{Gather, ScatterAdd};
 pub use layout::Layout;
 pub use map::{Map, Reduce, Reduction};
 pub use pool::{Pool, PoolGrad, Pooling};
+pub use random::{Distribution, Draws, Random};
 pub use region::Region;
 pub use softmax::{CrossEntropy, Scores, Softmax, SoftmaxKind};
 pub use view::{Span, View};

@@ -6,6 +6,7 @@
 use poptorch_primitive::{BinaryOp, UnaryOp};
 
 use super::{RUN, Values};
+use crate::half;
 use crate::simd::{Simd, math};
 
 /// A function of the registers `x` and of up to two values in memory, `a` and `b`.
@@ -23,6 +24,9 @@ pub(super) enum Operation {
     Tanh,
     Erf,
     Floor,
+    Binade,
+    RoundToF16,
+    RoundToBf16,
     Not,
     Add,
     Sub,
@@ -63,6 +67,7 @@ impl Operation {
             UnaryOp::Tanh => Self::Tanh,
             UnaryOp::Erf => Self::Erf,
             UnaryOp::Floor => Self::Floor,
+            UnaryOp::Binade => Self::Binade,
             UnaryOp::Not => Self::Not,
             _ => return None,
         })
@@ -242,6 +247,9 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Log => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln())),
                 Operation::Log1p => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln_1p())),
                 Operation::Expm1 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.exp_m1())),
+                Operation::Binade => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::binade(x))),
+                Operation::RoundToF16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_f16(x))),
+                Operation::RoundToBf16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_bf16(x))),
                 Operation::Pow => each!(|x, at| {
                     // SAFETY: promised to `run`.
                     let exponents = unsafe { simd.load(a.add(at * S::LANES)) };

@@ -130,6 +130,7 @@ impl Routine {
 }
 
 fn translate(nodes: &[(ExprNode, DType)]) -> Option<Vec<Instruction>> {
+    let is_read = |value: usize| nodes.iter().any(|(node, _)| node.operands().any(|operand| operand == value));
     let mut instructions = Vec::new();
     for (result, &(node, dtype)) in nodes.iter().enumerate() {
         let operation = match node {
@@ -138,6 +139,9 @@ fn translate(nodes: &[(ExprNode, DType)]) -> Option<Vec<Instruction>> {
             ExprNode::Binary(op, ..) => Operation::of_binary(op)?,
             ExprNode::Select(..) => Operation::Select,
             ExprNode::Cast(_) if dtype == DType::Bool => Operation::IsNotZero,
+            // A value that is only stored is rounded as it is.
+            ExprNode::Cast(_) if dtype == DType::F16 && is_read(result) => Operation::RoundToF16,
+            ExprNode::Cast(_) if dtype == DType::BF16 && is_read(result) => Operation::RoundToBf16,
             ExprNode::Cast(_) => Operation::Copy,
             _ => return None,
         };

@@ -3,6 +3,7 @@
 use poptorch_tensor::DType;
 
 use super::{Chunk, Plane, Values};
+use crate::half;
 use crate::simd::{Simd, memory};
 
 /// Whether an operand's neighbours lie down the plane's rows, not along them.
@@ -54,7 +55,14 @@ impl Place {
         // SAFETY: promised by the caller.
         unsafe {
             if self.dtype != DType::F32 {
-                (0..height).for_each(|row| self.convert_row(row, width, slot.add(row * pitch), S::LANES));
+                simd.compile(
+                    #[inline(always)]
+                    || {
+                        for row in 0..height {
+                            self.convert_row(row, width, slot.add(row * pitch), S::LANES);
+                        }
+                    },
+                );
             } else if self.is_crosswise {
                 simd.compile(
                     #[inline(always)]
@@ -69,19 +77,21 @@ impl Place {
     }
 
     /// Fills whole vectors, the last by repeating its last value.
+    #[inline(always)]
     unsafe fn convert_row(&self, row: usize, width: usize, to: *mut f32, lanes: usize) {
         // SAFETY: promised to `load`.
         unsafe {
             let (from, size) = (self.row::<u8>(row), self.dtype.size());
             let (values, padding) =
                 std::slice::from_raw_parts_mut(to, width.next_multiple_of(lanes)).split_at_mut(width);
-            let places = (0..).map(|column| from.wrapping_offset(column * self.column_stride * size as isize));
-            let pairs = values.iter_mut().zip(places);
             match self.dtype {
-                DType::Bool => pairs.for_each(|(value, from)| *value = f32::from(*from != 0)),
-                DType::U8 => pairs.for_each(|(value, from)| *value = f32::from(*from)),
-                DType::F64 => pairs.for_each(|(value, from)| *value = *from.cast::<f64>() as f32),
-                dtype => pairs.for_each(|(value, from)| {
+                DType::Bool => self.widen(row, values, |x: u8| f32::from(x != 0)),
+                DType::U8 => self.widen(row, values, |x: u8| f32::from(x)),
+                DType::F16 => self.widen(row, values, half::from_f16),
+                DType::BF16 => self.widen(row, values, half::from_bf16),
+                DType::F64 => self.widen(row, values, |x: f64| x as f32),
+                dtype => (0..).zip(values.iter_mut()).for_each(|(column, value)| {
+                    let from = from.offset(column * self.column_stride * size as isize);
                     *value = DType::F32.cast(dtype.read(std::slice::from_raw_parts(from, size))).to_f64() as f32;
                 }),
             }
@@ -89,22 +99,68 @@ impl Place {
         }
     }
 
-    /// # Safety
-    /// The chunk is valid to write, and is of `f32` or booleans. `values` holds its rows.
+    /// A loop of its own for neighbouring elements lets the compiler vectorise it.
     #[inline(always)]
-    pub(super) unsafe fn store<S: Simd>(&self, simd: S, Chunk { height, width, pitch, .. }: Chunk, values: Values) {
+    unsafe fn widen<T: Copy>(&self, row: usize, values: &mut [f32], convert: impl Fn(T) -> f32) {
+        let from = self.row::<T>(row);
+        // SAFETY: promised to `load`.
+        unsafe {
+            if self.column_stride == 1 {
+                let elements = std::slice::from_raw_parts(from, values.len());
+                for (value, &element) in values.iter_mut().zip(elements) {
+                    *value = convert(element);
+                }
+            } else {
+                for (column, value) in values.iter_mut().enumerate() {
+                    *value = convert(*from.offset(column as isize * self.column_stride));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<T>(&self, chunk: Chunk, values: Values, convert: impl Fn(f32) -> T) {
+        let moves = usize::from(values.step != 0);
+        for row in 0..chunk.height {
+            // SAFETY: promised to `store`.
+            unsafe {
+                let (from, to) = (values.start.add(row * chunk.pitch * moves), self.row::<T>(row));
+                if self.column_stride == 1 && moves == 1 {
+                    for at in 0..chunk.width {
+                        to.add(at).write(convert(*from.add(at)));
+                    }
+                } else {
+                    for at in 0..chunk.width {
+                        to.offset(at as isize * self.column_stride).write(convert(*from.add(at * moves)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The chunk is valid to write, and is of booleans or of floats no wider than `f32`. `values` holds its rows.
+    #[inline(always)]
+    pub(super) unsafe fn store<S: Simd>(&self, simd: S, chunk: Chunk, values: Values) {
+        if self.dtype != DType::F32 {
+            return simd.compile(
+                #[inline(always)]
+                // SAFETY: promised by the caller.
+                || unsafe {
+                    match self.dtype {
+                        DType::F16 => self.narrow(chunk, values, half::to_f16),
+                        DType::BF16 => self.narrow(chunk, values, half::to_bf16),
+                        _ => self.narrow(chunk, values, |x| u8::from(x != 0.0)),
+                    }
+                },
+            );
+        }
+        let Chunk { height, width, pitch, .. } = chunk;
         let moves = usize::from(values.step != 0);
         for row in 0..height {
             // SAFETY: promised by the caller.
             unsafe {
                 let from = values.start.add(row * pitch * moves);
-                if self.dtype == DType::Bool {
-                    let to = self.row::<u8>(row);
-                    (0..width).for_each(|at| {
-                        *to.offset(at as isize * self.column_stride) = u8::from(*from.add(at * moves) != 0.0)
-                    });
-                    continue;
-                }
                 for at in (0..width).step_by(S::LANES) {
                     let to = self.row::<f32>(row).offset(at as isize * self.column_stride);
                     memory::store(

@@ -43,6 +43,7 @@ functions! {
         Tanh "tanh" "The hyperbolic tangent.",
         Erf "erf" "The error function.",
         Floor "floor" "The greatest whole number not above `x`.",
+        Binade "binade" "The greatest power of two not above `|x|`; 0 for 0, and infinity if `x` is not finite.",
         Not "not" "The opposite of a boolean.",
     }
 }
@@ -91,6 +92,7 @@ impl UnaryOp {
             (Self::Tanh, _) => float.tanh().into(),
             (Self::Erf, _) => libm::erf(float).into(),
             (Self::Floor, _) => float.floor().into(),
+            (Self::Binade, _) => f64::from_bits(float.to_bits() & f64::INFINITY.to_bits()).into(),
             (Self::Not, _) => (!x.is_true()).into(),
         }
     }

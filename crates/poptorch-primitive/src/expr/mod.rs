@@ -133,12 +133,17 @@ impl Expr {
     }
 
     /// Whether `f32` lanes can hold every value: each is an `f32` or a boolean, or an argument cast straight to `f32`.
+    /// An `f16` or a `bf16` fits too, as long as no arithmetic is done in that type.
     pub fn fits_f32_lanes(&self) -> bool {
         let fits = |node: usize| matches!(self.nodes[node].1, DType::F32 | DType::Bool);
-        self.outputs.iter().all(|&node| fits(node))
+        let is_held = |node: usize| fits(node) || matches!(self.nodes[node].1, DType::F16 | DType::BF16);
+        self.outputs.iter().all(|&node| is_held(node))
             && self.nodes.iter().enumerate().all(|(at, &(node, dtype))| match node {
                 ExprNode::Arg(_) => true,
                 ExprNode::Cast(_) if dtype == DType::F32 => true,
+                ExprNode::Constant(_) | ExprNode::Cast(_) | ExprNode::Select(..) => {
+                    is_held(at) && node.operands().all(is_held)
+                }
                 _ => fits(at) && node.operands().all(fits),
             })
     }
