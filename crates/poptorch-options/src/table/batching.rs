@@ -1,0 +1,60 @@
+use super::{COUNT, POSITIVE};
+use crate::domain::Domain::{Choice, Flag, Set, Text};
+use crate::key::Initial::{Auto, Derived, Is};
+use crate::key::Support::{Effect, Later};
+use crate::table::row;
+use crate::value::Value;
+
+section! { "Batching and replication";
+    "device_iterations": POSITIVE, Is("1"), Effect,
+        "The steps that one call runs, each on its own rows of the inputs.";
+    "gradient_accumulation" | "accumulationFactor": POSITIVE, Is("1"), Effect,
+        "The micro-batches whose gradients go into one update of the weights.";
+    "enableGradientAccumulation": Flag,
+        Derived("gradient_accumulation > 1", |o| Value::Flag(o.gradient_accumulation() > 1)), Effect,
+        "Whether gradients are accumulated. It cannot be false when gradient_accumulation is above 1.";
+    "accumulation_and_replication_reduction_type" | "accumulationAndReplicationReductionType":
+        Choice(0, &["Sum", "Mean"]), Is("Mean"), Effect,
+        "How the gradients of micro-batches are combined.";
+    "meanAccumulationAndReplicationReductionStrategy": Choice(0, &["Running", "Post"]), Is("Post"), Effect,
+        "Whether a mean of gradients is kept up as they arrive, or their sum is divided at the end.";
+    "output_mode": Choice(0, &["Final", "EveryN", "All", "Sum"]), Auto("Final in training, else All"), Effect,
+        "Which micro-batches' outputs a call returns.";
+    "output_return_period": POSITIVE, Is("1"), Effect,
+        "The N of EveryN. It must divide device_iterations.";
+    "updatableNamedBuffers": Set(&Text), Is(""), Effect,
+        "The buffers that can be replaced apart from the weights.";
+    "constantWeights": Flag, Is("false"), Effect,
+        "Lets inference treat the weights as constants.";
+    "syntheticDataMode": Choice(0, &["Off", "Zeros", "RandomNormal", "RandomUniform"]), Is("Off"), Effect,
+        "Feeds the model made-up data in place of the caller's.";
+    "replication_factor": POSITIVE, Is("1"), Later(&[]),
+        "The data-parallel replicas in this process.";
+    "enableReplicatedGraphs": Flag,
+        Derived("replication_factor > 1", |o| Value::Flag(o.replication_factor() > 1)), Later(&["true"]),
+        "Whether the model is replicated. It cannot be false when replication_factor is above 1.";
+    "input_group_size": POSITIVE, Is("1"), Later(&[]),
+        "The replicas that are fed the same input. It must divide replication_factor.";
+    "input_cgt": Choice(1, &["Consecutive", "Orthogonal"]), Is("Consecutive"), Later(&["Orthogonal"]),
+        "Whether the replicas of an input group are neighbours, or a stride apart.";
+    "broadcast_buffers": Flag, Is("true"), Later(&["false"]),
+        "Whether all replicas must keep the same buffers.";
+    "num_distributed_processes": POSITIVE, Is("1"), Later(&[]),
+        "The processes that train together.";
+    "distributed_process_id": COUNT, Is("0"), Later(&[]),
+        "The rank of this process among them.";
+    "enableDistributedReplicatedGraphs": Flag,
+        Derived("num_distributed_processes > 1", |o| Value::Flag(o.whole(row!("num_distributed_processes")) > 1)),
+        Later(&[]),
+        "Whether replicas span processes.";
+    "globalReplicationFactor": POSITIVE,
+        Derived("processes times replicas", |o| replicas_in(o.whole(row!("num_distributed_processes")), o)), Later(&[]),
+        "The replicas in all processes.";
+    "globalReplicaOffset": COUNT,
+        Derived("rank times replicas", |o| replicas_in(o.whole(row!("distributed_process_id")), o)), Later(&[]),
+        "The global number of this process's first replica.";
+}
+
+fn replicas_in(processes: u64, options: &crate::Options) -> Value {
+    Value::Whole(processes.saturating_mul(options.whole(row!("replication_factor"))))
+}

@@ -1,0 +1,55 @@
+use super::{ANY_WHOLE, POSITIVE};
+use crate::domain::Domain::{self, Choice, Fields, Flag, Map, Real, Text, Word};
+use crate::key::Initial::{Auto, Is};
+use crate::key::Support::{Effect, Later, Needless};
+
+const PARTIALS: Domain = Word(&["float", "half"]);
+
+section! { "Numerics";
+    "enable_fusion": Flag, Auto("true unless patterns_level is below Default"), Effect,
+        "Whether neighbouring ops are merged into one pass over their data. It can change rounding.";
+    "patterns_level": Choice(0, &["NoPatterns", "Minimal", "Default", "All"]), Is("Default"), Effect,
+        "How much the graph is rewritten: the two lower levels leave out fusion. Setting it empties patterns.";
+    "patterns": Map(&Text, &Flag), Is(""), Needless,
+        "Switches for PopART's rewrites by name. None of those rewrites exists here.";
+    "random_seed": ANY_WHOLE, Is("0"), Effect,
+        "The seed of random ops, dropout and stochastic rounding.";
+    "enableLoadAndOffloadRNGState": Flag, Is("true"), Effect,
+        "Whether the state of the random numbers can be read and written.";
+    "enableStochasticRounding": Flag, Is("false"), Effect,
+        "Rounds to 16-bit floats up or down at random, so that small updates survive on average.";
+    "enableFloatingPointChecks": Flag, Is("false"), Effect,
+        "Stops a step at the op that makes a NaN or an infinity.";
+    "partialsTypeMatMuls": PARTIALS, Auto("that of matmulOptions, else float"), Effect,
+        "The type of the partial sums in products of 16-bit matrices.";
+    "matmulOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
+        "Another way to set partialsTypeMatMuls. Its other entries in PopTorch are for Poplar's planner.";
+    "convolutionOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
+        "The type of the partial sums in 16-bit convolutions. Its other entries in PopTorch are for Poplar's planner.";
+    "lstmOptions": Map(&Text, &Text), Is(""), Later(&[]),
+        "Planner flags and the type of partial sums for LSTMs.";
+    "automaticLossScalingSettings.enabled": Flag, Is("false"), Effect,
+        "Adapts the loss scale to the size of the gradients.";
+    "automaticLossScalingSettings.binEdgeLocation": Real(0.0, 1.0), Is("0.125"), Effect,
+        "The size from which a gradient counts as large, as a fraction of the largest f16.";
+    "automaticLossScalingSettings.thresholdUpperCountProportion": Real(0.0, 1.0), Is("1e-7"), Effect,
+        "The share of large gradients above which the scale is halved. Otherwise it is doubled.";
+    "automaticLossScalingSettings.updatePeriod": POSITIVE, Is("1"), Effect,
+        "The steps from one change of the scale to the next.";
+    "automaticLossScalingSettings.gradientTensorTrackingMethod":
+        Choice(0, &["AllNonViewChangingGradientTensors", "ConvAndMatmulGradients", "GradientsOfUserSpecifiedTensors"]),
+        Is("AllNonViewChangingGradientTensors"), Effect,
+        "Which gradients are looked at.";
+    "ensureFp32LossScaleTensor": Flag, Is("false"), Effect,
+        "Keeps the loss scale in f32 in a 16-bit model.";
+    "strictOpVersions": Flag, Is("true"), Effect,
+        "Refuses to use an older version of a custom op than the one asked for.";
+    "enableNonStableSoftmax": Flag, Is("false"), Later(&[]),
+        "Skips subtracting the maximum in a softmax.";
+    "enableStableNorm": Flag, Is("true"), Later(&[]),
+        "Finds a variance from deviations about the mean. PopTorch's default is false.";
+    "groupNormStridedChannelGrouping": Flag, Is("false"), Later(&[]),
+        "Makes the groups of a group norm from channels a stride apart, unlike PyTorch.";
+    "enableSupportedDataTypeCasting": Flag, Is("false"), Later(&[]),
+        "Narrows 64-bit integers to 32 bits. They are native here; PopTorch's default is true.";
+}
