@@ -5,6 +5,7 @@ use crate::call::Call;
 use crate::code::Code;
 use crate::plain::RawElements;
 use crate::simd::with_simd;
+use crate::small::SmallKernel;
 use crate::{Cpu, InstructionSet, Scratch};
 
 /// Why a kernel cannot be made or run.
@@ -34,6 +35,8 @@ pub struct Kernel {
     largest_block: Shape,
     cpu: Cpu,
     code: Option<Code>,
+    /// Runs in place of `code` when the block is the whole computation.
+    small: Option<SmallKernel>,
     scratch_bytes: usize,
 }
 
@@ -53,9 +56,12 @@ impl Kernel {
             return Err(KernelError::Block);
         }
         let code = Code::choose(computation, layouts, largest_block, cpu);
+        let is_whole = code.is_some() && computation.whole().shape()[..] == *largest_block;
+        let small = is_whole.then(|| SmallKernel::new(computation, layouts, cpu)).flatten();
         let scratch_bytes = code.as_ref().map_or(0, |code| code.scratch_bytes(computation, largest_block));
+        let scratch_bytes = scratch_bytes.max(small.as_ref().map_or(0, SmallKernel::scratch_bytes));
         let (computation, layouts, largest_block) = (computation.clone(), layouts.to_vec(), largest_block.into());
-        Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, scratch_bytes })
+        Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, small, scratch_bytes })
     }
 
     /// Whether it runs vectorised code, and not the primitive's plain loops.
@@ -75,6 +81,7 @@ impl Kernel {
     /// - The computation admits `block`, which is no larger than announced, and there is a pointer for each operand.
     /// - The block's [region](Computation::region) of each input is valid to read, and of each output to write.
     ///   Elements are aligned, and no other thread writes those regions, or reads the outputs'.
+    ///   If the block is the whole computation, the same holds of any gaps between an input's elements.
     /// - An output overlaps no other operand, except an input that is [read element by
     ///   element](Computation::is_elementwise_in) from the very same places.
     /// - `scratch` is aligned to 64 bytes, and this call alone uses its [`scratch_bytes`](Self::scratch_bytes), which
@@ -82,6 +89,12 @@ impl Kernel {
     pub unsafe fn run(&self, block: &Region, operands: &[*mut u8], scratch: *mut u8) -> Result<(), Fault> {
         let (types, scratch) = (self.computation.operands(), Scratch::new(scratch, self.scratch_bytes));
         let call = Call { block, types, layouts: &self.layouts, pointers: operands, scratch };
+        if let Some(small) = &self.small
+            && block.iter().zip(self.largest_block.iter()).all(|(range, &size)| range.len() == size)
+        {
+            with_simd!(&self.cpu, |simd| small.run(simd, &call));
+            return Ok(());
+        }
         match &self.code {
             Some(code) => with_simd!(&self.cpu, |simd| code.run(simd, call)),
             None => self.computation.evaluate_block(block, &mut RawElements::new(&call)),

@@ -39,6 +39,7 @@ mod random;
 mod reduce;
 mod scratch;
 mod simd;
+mod small;
 mod softmax;
 
 pub use cpu::{Cpu, InstructionSet};

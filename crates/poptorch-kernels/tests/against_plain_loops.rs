@@ -41,9 +41,11 @@ fn check_product(random: &mut Random, product: Product, a: &[usize], b: &[usize]
 
 #[test]
 fn matmul() {
-    for_seeds(200, |random| {
+    for_seeds(300, |random| {
         let limits =
-            *[[65, 65, 65], [130, 9, 130], [9, 1030, 33], [1030, 17, 9], [7, 17, 1030]].choose(random).unwrap();
+            *[[2, 65, 65], [17, 3, 17], [65, 65, 65], [130, 9, 130], [9, 1030, 33], [1030, 17, 9], [7, 17, 1030]]
+                .choose(random)
+                .unwrap();
         let [m, k, n] = limits.map(|limit| if random.random_bool(0.02) { 0 } else { odd_size(random, limit) });
         let stack: &[usize] = [&[][..], &[], &[], &[2], &[2, 1]].choose(random).unwrap();
         check_product(random, Product::Matmul, &[stack, &[m, k]].concat(), &[stack, &[k, n]].concat());

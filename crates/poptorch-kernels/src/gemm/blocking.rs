@@ -63,7 +63,7 @@ impl Gemm {
     pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
         let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));
         let band = if depth > SHORT_STRETCH { BAND_ROWS } else { PACKED_ROWS };
-        let sums = band.min(rows.saturating_add(TILE_ROWS)) * (wide + MAX_LANES);
+        let sums = band.min(rows.saturating_add(TILE_ROWS)) * pitch(wide);
         let floats = [PACKED_ROWS * deep, self.packed_values.min(wide * deep), sums].map(Scratch::bytes_of::<f32>);
         let lists = [rows, columns, depth, depth, deep].map(Scratch::bytes_of::<isize>);
         floats.into_iter().chain(lists).sum::<usize>() + Ahead::scratch_bytes()
@@ -81,8 +81,7 @@ impl Gemm {
         let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
         let stretch = even_part(depth, longest.min(room / tile / MAX_LANES * MAX_LANES), MAX_LANES).min(depth).max(1);
         let group = even_part(columns, (room / stretch).min(MAX_COLUMNS) / tile * tile, tile);
-        // Rows that are a multiple of the page size apart would share cache sets.
-        let pitch = group.min(columns).next_multiple_of(MAX_LANES) + if group >= 256 { MAX_LANES } else { 0 };
+        let pitch = pitch(group.min(columns));
         let fitting = [48, 24, 12].into_iter().find(|rows| rows * pitch <= STRIP_SUMS).unwrap_or(TILE_ROWS);
         Blocking {
             sizes: [rows, columns, depth],
@@ -126,7 +125,46 @@ impl Blocking {
     }
 }
 
+/// The distance between rows of sums. Rows that are a multiple of the page size apart would share cache sets.
+fn pitch(columns: usize) -> usize {
+    columns.next_multiple_of(MAX_LANES) + if columns >= 256 { MAX_LANES } else { 0 }
+}
+
 /// The multiple of `grain`, at most `limit`, that cuts `total` into the fewest and most even parts.
 fn even_part(total: usize, limit: usize, grain: usize) -> usize {
     total.div_ceil(total.div_ceil(limit).max(1)).next_multiple_of(grain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nest::Offsets;
+
+    #[test]
+    fn no_product_takes_more_scratch_than_is_announced() {
+        let (list, sizes) = (vec![0; 5000], [1, 7, 48, 128, 129, 250, 257, 264, 1023, 1025, 1100, 5000]);
+        let factor = |outer: usize, depth: usize, steps: [isize; 2]| Factor {
+            start: std::ptr::null(),
+            outer: Offsets { list: &list[..outer], step: Some(steps[0]) },
+            depth: Offsets { list: &list[..depth], step: Some(steps[1]) },
+        };
+        for (tile_columns, packed_values) in
+            [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
+        {
+            let gemm = Gemm { packed_values, tile_columns };
+            for (rows, columns, depth) in
+                sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
+            {
+                for case in 0..8 {
+                    let steps = |bit: usize| if case >> bit & 1 == 0 { [1, 9] } else { [9, 1] };
+                    let blocking =
+                        gemm.blocking(&factor(rows, depth, steps(0)), &factor(columns, depth, steps(1)), case >= 4);
+                    let lists = [rows, columns, depth, depth, blocking.stretch].map(Scratch::bytes_of::<isize>);
+                    let taken: usize = blocking.buffers().map(Scratch::bytes_of::<f32>).into_iter().chain(lists).sum();
+                    let announced = gemm.scratch_bytes(rows, columns, depth) - Ahead::scratch_bytes();
+                    assert!(taken <= announced, "{gemm:?} {rows}x{depth}x{columns}, case {case}");
+                }
+            }
+        }
+    }
 }

@@ -6,19 +6,20 @@
 
 mod arithmetic;
 mod compile;
+mod slots;
 mod transfer;
 
 use poptorch_primitive::Expr;
 
 pub(crate) use compile::Routine;
-use compile::Source;
+pub(crate) use slots::Slots;
 
 use crate::Scratch;
 use crate::nest::{Level, MAX_OPERANDS, Nest};
 use crate::simd::{MAX_LANES, Simd};
 
 /// The values in one chunk.
-const CHUNK: usize = 512;
+pub(crate) const CHUNK: usize = 512;
 /// The vectors that an instruction works on at once.
 const RUN: usize = 8;
 /// An expression's nodes, and a copy for each output.
@@ -70,10 +71,7 @@ impl<'a> Machine<'a> {
         let slots = scratch.take::<f32>(routine.slots * CHUNK);
         let mut values = [Values { start: slots, step: 0 }; MAX_VALUES];
         for (values, source) in values.iter_mut().zip(&routine.sources) {
-            *values = match source {
-                Source::Slot(slot) => Values { start: slots.wrapping_add(slot * CHUNK), step: S::LANES },
-                Source::Constant(lanes) => Values { start: lanes.0.as_ptr().cast_mut(), step: 0 },
-            };
+            *values = source.values::<S>(slots);
         }
         Self { routine, slots, values }
     }

@@ -74,6 +74,9 @@ pub(crate) trait Simd: Copy {
     /// `a` where the mask is set, else `b`.
     fn select(self, mask: Self::Mask, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
+    /// Lane `i` of the result is lane `lanes[i]` of `x`, which must be below [`LANES`](Simd::LANES).
+    fn permute(self, x: Self::Vector, lanes: &[u32; MAX_LANES]) -> Self::Vector;
+
     /// Transposes the square that the first [`LANES`](Simd::LANES) vectors make.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 }

@@ -81,6 +81,11 @@ impl<const N: usize> Simd for Portable<N> {
         from_fn(|lane| if mask[lane] { a[lane] } else { b[lane] })
     }
 
+    #[inline(always)]
+    fn permute(self, x: [f32; N], lanes: &[u32; MAX_LANES]) -> [f32; N] {
+        from_fn(|lane| x[lanes[lane] as usize % N])
+    }
+
     #[inline]
     fn transpose(self, square: &mut [[f32; N]; MAX_LANES]) {
         let rows: [[f32; N]; N] = from_fn(|row| square[row]);

@@ -110,6 +110,8 @@ impl Simd for Avx2 {
             less_equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(a, b);
             equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
             select(mask: __m256, a: __m256, b: __m256) -> __m256 = _mm256_blendv_ps(b, a, mask);
+            permute(x: __m256, lanes: &[u32; MAX_LANES]) -> __m256 =
+                _mm256_permutevar8x32_ps(x, _mm256_loadu_si256(lanes.as_ptr().cast()));
             transpose(square: &mut [__m256; MAX_LANES]) -> () = {
                 let mut quads = *square;
                 for base in [0, 4] {
@@ -172,6 +174,8 @@ impl Simd for Avx512 {
             less_equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
             equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);
             select(mask: __mmask16, a: __m512, b: __m512) -> __m512 = _mm512_mask_blend_ps(mask, b, a);
+            permute(x: __m512, lanes: &[u32; MAX_LANES]) -> __m512 =
+                _mm512_permutexvar_ps(_mm512_loadu_si512(lanes.as_ptr().cast()), x);
             transpose(square: &mut [__m512; MAX_LANES]) -> () = {
                 let mut quads = *square;
                 for base in [0, 4, 8, 12] {
