@@ -15,6 +15,7 @@ pub struct Executable {
     pub(crate) sets: Vec<BoundSet>,
     /// For each variable, what it asks of the caller, if anything.
     pub(crate) ports: Vec<Option<Port>>,
+    pub(crate) port_count: usize,
     /// Absent if no set has blocks to share, so that a small step wakes nobody.
     pub(crate) team: Option<Arc<Team>>,
     pub(crate) memory: MemoryMap,
@@ -48,7 +49,8 @@ impl Executable {
         let kernel_scratch = sets.iter().map(|set| set.kernel.scratch_bytes()).max().unwrap_or(0);
         let memory = MemoryMap::new(&program, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
         let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
-        Ok(Self { ports: ports(&program), program, sets, team, memory, idle })
+        let ports = ports(&program);
+        Ok(Self { port_count: ports.iter().flatten().count(), ports, program, sets, team, memory, idle })
     }
 
     /// The program that it runs.

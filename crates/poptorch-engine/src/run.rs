@@ -9,9 +9,22 @@ use crossbeam_utils::CachePadded;
 use poptorch_primitive::Fault;
 
 use crate::float_mode::FloatMode;
-use crate::team::Work;
+use crate::team::{Hire, Team, Work};
 use crate::workspace::Workspace;
 use crate::{EngineError, Executable};
+
+/// The threads of a step, held through all of its iterations: the caller's, and the workers if they are free.
+pub(crate) struct Crew<'a> {
+    hire: Option<Hire<'a>>,
+    _mode: FloatMode,
+}
+
+impl<'a> Crew<'a> {
+    #[inline]
+    pub(crate) fn new(team: Option<&'a Team>) -> Self {
+        Self { hire: team.and_then(Team::hire), _mode: FloatMode::enter() }
+    }
+}
 
 /// Runs the sets in order until one faults. Calls `mark` before the first and after each.
 ///
@@ -21,16 +34,15 @@ use crate::{EngineError, Executable};
 pub(crate) unsafe fn run_sets(
     executable: &Executable,
     workspace: &mut Workspace,
+    crew: &mut Crew,
     mut mark: impl FnMut(),
 ) -> Result<(), EngineError> {
     // Padded, so that this thread's writes to its stack do not take the line from the workers.
     let run =
         CachePadded::new(Run { executable, workspace, has_fault: AtomicBool::new(false), fault: Mutex::new(None) });
-    let mut hire = executable.team.as_ref().and_then(|team| team.hire());
-    let _mode = FloatMode::enter();
     mark();
     for (set, bound) in executable.sets.iter().enumerate() {
-        match &mut hire {
+        match &mut crew.hire {
             Some(hire) if bound.blocks.len() > 1 => hire.share(&*run, set, bound.blocks.len()),
             _ => (0..bound.blocks.len()).for_each(|block| run.run(set, block, 0)),
         }

@@ -3,7 +3,8 @@ use std::time::{Duration, Instant};
 
 use poptorch_program::{Storage, VariableId};
 
-use crate::run::run_sets;
+use crate::executable::Port;
+use crate::run::{Crew, run_sets};
 use crate::workspace::Workspace;
 use crate::{EngineError, Executable};
 
@@ -15,56 +16,87 @@ const HELD: &str = "a step holds its workspace until it is dropped";
 #[derive(Debug)]
 #[must_use = "a step does nothing until it is run"]
 pub struct Step<'a> {
-    executable: &'a Executable,
+    pub(crate) executable: &'a Executable,
     workspace: Option<Workspace>,
+    /// The number of ports that have no buffer yet.
+    unbound: usize,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Step<'a> {
     pub(crate) fn new(executable: &'a Executable, mut workspace: Workspace) -> Self {
         workspace.is_bound.fill(false);
-        Self { executable, workspace: Some(workspace), buffers: PhantomData }
+        Self { executable, workspace: Some(workspace), unbound: executable.port_count, buffers: PhantomData }
     }
 
     /// Lends `buffer` to a variable that the program only reads.
+    #[inline]
     pub fn bind(&mut self, variable: VariableId, buffer: &'a [u8]) -> Result<(), EngineError> {
-        if self.executable.ports.get(variable.index()).and_then(Option::as_ref).is_some_and(|port| port.is_written) {
-            return Err(EngineError::ReadOnlyBuffer { variable: self.describe(variable) });
-        }
+        self.check_read_only(variable)?;
         self.point(variable, buffer.as_ptr().cast_mut(), buffer.len())
     }
 
     /// Lends `buffer` to a variable that the program may write.
+    #[inline]
     pub fn bind_mut(&mut self, variable: VariableId, buffer: &'a mut [u8]) -> Result<(), EngineError> {
         self.point(variable, buffer.as_mut_ptr(), buffer.len())
     }
 
     /// Runs the program, with the engine's workers unless another step has them. Subnormal floats count as zero.
-    pub fn run(self) -> Result<(), EngineError> {
-        self.run_with(|| {})
+    pub fn run(mut self) -> Result<(), EngineError> {
+        self.run_with(&mut Crew::new(self.executable.team.as_deref()), || {})
     }
 
     /// Runs the program, and returns the time that each compute set took.
-    pub fn run_timed(self) -> Result<Vec<Duration>, EngineError> {
+    pub fn run_timed(mut self) -> Result<Vec<Duration>, EngineError> {
+        self.time_with(&mut Crew::new(self.executable.team.as_deref()))
+    }
+
+    pub(crate) fn time_with(&mut self, crew: &mut Crew) -> Result<Vec<Duration>, EngineError> {
         let mut marks = Vec::with_capacity(self.executable.sets.len() + 1);
-        self.run_with(|| marks.push(Instant::now()))?;
+        self.run_with(crew, || marks.push(Instant::now()))?;
         Ok(marks.windows(2).map(|pair| pair[1] - pair[0]).collect())
     }
 
-    fn run_with(mut self, mark: impl FnMut()) -> Result<(), EngineError> {
-        let (executable, is_bound) = (self.executable, &self.workspace.as_ref().expect(HELD).is_bound);
-        let mut variables = executable.program.variables().map(|(id, _)| id);
-        if let Some(id) = variables.find(|id| executable.ports[id.index()].is_some() && !is_bound[id.index()]) {
-            return Err(EngineError::Unbound { variable: self.describe(id) });
-        }
+    #[inline]
+    pub(crate) fn run_with(&mut self, crew: &mut Crew, mark: impl FnMut()) -> Result<(), EngineError> {
+        self.check_bound()?;
         // SAFETY: the workspace is this executable's, and every port was bound during this step to a buffer that it
         // still borrows, of the right size and alignment, and mutably if it is written.
-        unsafe { run_sets(executable, self.workspace.as_mut().expect(HELD), mark) }
+        unsafe { run_sets(self.executable, self.workspace(), crew, mark) }
     }
 
-    fn point(&mut self, variable: VariableId, start: *mut u8, found: usize) -> Result<(), EngineError> {
-        let index = variable.index();
-        let Some(Some(port)) = self.executable.ports.get(index) else { return Err(EngineError::NotExternal { index }) };
+    #[inline]
+    pub(crate) fn workspace(&mut self) -> &mut Workspace {
+        self.workspace.as_mut().expect(HELD)
+    }
+
+    #[inline]
+    pub(crate) fn port(&self, variable: VariableId) -> Result<&'a Port, EngineError> {
+        match self.executable.ports.get(variable.index()) {
+            Some(Some(port)) => Ok(port),
+            _ => Err(EngineError::NotExternal { index: variable.index() }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_read_only(&self, variable: VariableId) -> Result<(), EngineError> {
+        match self.port(variable)?.is_written {
+            true => Err(EngineError::ReadOnlyBuffer { variable: self.describe(variable) }),
+            false => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_bound(&self) -> Result<(), EngineError> {
+        if self.unbound == 0 { Ok(()) } else { Err(self.first_unbound()) }
+    }
+
+    /// Points a port at `found` bytes from `start`, which must stay valid, and unshared if the port is written, for as
+    /// long as the step runs with them.
+    #[inline]
+    pub(crate) fn point(&mut self, variable: VariableId, start: *mut u8, found: usize) -> Result<(), EngineError> {
+        let port = self.port(variable)?;
         if found != port.bytes {
             return Err(EngineError::BufferSize { variable: self.describe(variable), expected: port.bytes, found });
         }
@@ -73,14 +105,23 @@ impl<'a> Step<'a> {
         if start.addr() & (port.alignment - 1) != 0 {
             return Err(EngineError::BufferAlignment { variable: self.describe(variable), alignment: port.alignment });
         }
-        let workspace = self.workspace.as_mut().expect(HELD);
+        let workspace = self.workspace();
         port.uses.iter().for_each(|&entry| workspace.operands[entry] = start);
-        workspace.is_bound[index] = true;
+        let was_bound = std::mem::replace(&mut workspace.is_bound[variable.index()], true);
+        self.unbound -= usize::from(!was_bound);
         Ok(())
     }
 
     #[cold]
-    fn describe(&self, id: VariableId) -> String {
+    fn first_unbound(&self) -> EngineError {
+        let is_bound = &self.workspace.as_ref().expect(HELD).is_bound;
+        let mut variables = self.executable.program.variables().map(|(id, _)| id);
+        let id = variables.find(|&id| self.port(id).is_ok() && !is_bound[id.index()]);
+        EngineError::Unbound { variable: self.describe(id.expect("the count of unbound ports is not zero")) }
+    }
+
+    #[cold]
+    pub(crate) fn describe(&self, id: VariableId) -> String {
         let variable = self.executable.program.variable(id);
         match &variable.storage {
             Storage::Input(name) | Storage::Output(name) | Storage::State(name) => format!("`{name}` {}", variable.ty),
