@@ -32,6 +32,7 @@ mod cache;
 mod compiled;
 mod compiler;
 mod error;
+mod optimizer;
 mod report;
 mod session;
 mod state;
@@ -46,8 +47,13 @@ pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
 };
-pub use poptorch_optim::{AdamW, Optimizer, OptimizerError, Sgd};
-pub use poptorch_options::{Fusion, InstructionSet, OptionError, Options};
+pub use poptorch_optim::{
+    Adam, AdamW, Attribute, Lamb, Optimizer, OptimizerError, OptimizerType, ParameterGroup, RmsProp, Sgd,
+};
+pub use poptorch_options::{
+    DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy, OptionError, Options, OutputMode,
+    PartialsType, PatternsLevel, Reduction, SyntheticData, TensorClass, TrackedGradients,
+};
 pub use poptorch_opx::LowerError;
 pub use poptorch_passes::PassError;
 pub use poptorch_primitive::Fault;

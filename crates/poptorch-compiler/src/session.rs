@@ -1,15 +1,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use poptorch_ir::{Role, State};
-use poptorch_optim::LEARNING_RATE;
-
 use crate::cache::Cache;
 use crate::compiled::{Compiled, LossBuffer};
 use crate::state::Store;
 use crate::task::Task;
 use crate::{
-    DType, Device, Error, Evaluation, Graph, Mode, OpProfile, Optimizer, Options, Outputs, Prepared, StepIo, Tensor,
+    Device, Error, Evaluation, Graph, Mode, OpProfile, Optimizer, Options, Outputs, Prepared, StepIo, Tensor,
     TensorType, Weights,
 };
 
@@ -36,10 +33,8 @@ impl Session {
     pub(crate) fn new(mut graph: Graph, optimizer: Option<Optimizer>, options: Options) -> Result<Self, Error> {
         let mut store = Store::default();
         graph.take_state().iter().try_for_each(|state| store.adopt(state))?;
-        if let Some(optimizer) = &optimizer {
-            let rate = Tensor::scalar(DType::F64, optimizer.learning_rate());
-            store.adopt(&State::new(LEARNING_RATE, Role::Optimizer, rate))?;
-        }
+        let optimizer = optimizer.map(|optimizer| crate::optimizer::configure(optimizer, &graph, &options)).transpose()?;
+        optimizer.iter().flat_map(Optimizer::hyperparameters).try_for_each(|state| store.adopt(&state))?;
         Ok(Self {
             device: Device::open(&options)?,
             store,
@@ -122,20 +117,6 @@ impl Session {
     /// Nothing is compiled again. After an error nothing has changed.
     pub fn set_weights(&mut self, weights: &Weights) -> Result<(), Error> {
         self.store.set_weights(weights)
-    }
-
-    /// The optimizer, with the learning rate that the next step will use.
-    pub fn optimizer(&self) -> Option<&Optimizer> {
-        self.optimizer.as_ref()
-    }
-
-    /// Sets the learning rate for the steps to come. Nothing is compiled again.
-    pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<(), Error> {
-        let optimizer = self.optimizer.clone().ok_or(Error::NoOptimizer)?.with_learning_rate(learning_rate);
-        optimizer.validate()?;
-        self.store.get_mut(LEARNING_RATE).ok_or(Error::NoOptimizer)?.values_mut::<f64>()?.fill(learning_rate);
-        self.optimizer = Some(optimizer);
-        Ok(())
     }
 
     /// The options that it was built with.

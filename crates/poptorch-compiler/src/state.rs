@@ -26,6 +26,10 @@ impl Store {
         self.tensors.get_index_of(name)
     }
 
+    pub(crate) fn get(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name).map(|(_, value)| value)
+    }
+
     pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Tensor> {
         self.tensors.get_mut(name).map(|(_, value)| value)
     }

@@ -1,54 +1,70 @@
-use poptorch_ir::{GraphError, TensorId};
+//! The update of SGD.
 
-use crate::OptimizerError;
-use crate::error::check_not_negative;
-use crate::update::{FIRST_MOMENT, Update};
+use poptorch_ir::GraphError;
+use poptorch_primitive::Term;
 
-/// Stochastic gradient descent, as `torch.optim.SGD`. By default it has no momentum and no weight decay.
-///
-/// ```text
-/// g = gradient + weight_decay * w
-/// velocity = momentum * velocity + g
-/// w = w - learning_rate * velocity
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-#[must_use]
-pub struct Sgd {
-    pub(crate) learning_rate: f64,
-    momentum: f64,
-    weight_decay: f64,
+use crate::attribute::Key;
+use crate::coefficient::Coefficient::{Plain, Undamped, VelocityRate};
+use crate::state::Moment;
+use crate::update::Update;
+
+pub(crate) fn update(mut update: Update) -> Result<(), GraphError> {
+    let (weight, gradient) = (update.weight(), update.gradient()?);
+    let new = if update.keeps(Moment::Combined) {
+        with_combined_velocity(&mut update, &weight, gradient)?
+    } else if update.keeps(Moment::First) {
+        with_velocity(&mut update, &weight, gradient)?
+    } else {
+        let direction = update.plus_decay(gradient, &weight)?;
+        weight - update.get(Key::LearningRate)? * direction
+    };
+    update.finish(new)
 }
 
-impl Sgd {
-    /// Plain gradient descent.
-    pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, momentum: 0.0, weight_decay: 0.0 }
+fn with_velocity(update: &mut Update, weight: &Term, gradient: Term) -> Result<Term, GraphError> {
+    let gradient = update.plus_decay(gradient, weight)?;
+    let gradient = update.times(gradient, Plain(Key::VelocityScaling))?;
+    let mut added = gradient.clone();
+    if update.counts_steps() {
+        let [share] = update.per_step([Undamped, Plain(Key::Momentum)], |taken, [undamped, momentum]| {
+            (momentum.equal(0.0).select(&taken, &taken + 1.0), [taken.equal(0.0).select(1.0, undamped)])
+        })?;
+        added = added * share;
     }
+    let (old, momentum) = (update.moment(Moment::First)?, update.get(Key::Momentum)?);
+    let velocity = &old.value * &momentum + added;
+    // PyTorch leaves the velocity alone while the momentum is 0.
+    let may_pause = !update.attributes().get(Key::Momentum).is_constant();
+    update.set(&old, if may_pause { momentum.equal(0.0).select(&old.value, &velocity) } else { velocity.clone() });
+    descend(update, weight, &gradient, &velocity)
+}
 
-    /// The share of the velocity that each step keeps. At 0 no velocity is stored.
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, ..self }
+/// The state holds all of the next velocity but that step's gradient.
+fn with_combined_velocity(update: &mut Update, weight: &Term, gradient: Term) -> Result<Term, GraphError> {
+    let decayed = update.plus_decay(gradient.clone(), weight)?;
+    let decayed = update.times(decayed, Plain(Key::VelocityScaling))?;
+    let mut added = update.times(gradient, Plain(Key::VelocityScaling))?;
+    if update.counts_steps() {
+        let [step] = update.per_step([], |taken, []| (&taken + 1.0, [taken]))?;
+        // No earlier step has left the first one its weight decay.
+        added = step.equal(0.0).select(&decayed, update.times(added, Undamped)?);
     }
+    let old = update.moment(Moment::Combined)?;
+    let velocity = &old.value + added;
+    let new = descend(update, weight, &decayed, &velocity)?;
+    let kept = velocity * update.get(Key::Momentum)?;
+    let pulled = update.times(new.clone(), Plain(Key::VelocityScaling))?;
+    let pulled = update.times(pulled, Undamped)?;
+    let next = update.plus_decay(kept, &pulled)?;
+    update.set(&old, next);
+    Ok(new)
+}
 
-    /// The share of a weight that is added to its gradient.
-    pub fn weight_decay(self, weight_decay: f64) -> Self {
-        Self { weight_decay, ..self }
-    }
-
-    pub(crate) fn validate(&self) -> Result<(), OptimizerError> {
-        check_not_negative("momentum", self.momentum)?;
-        check_not_negative("weight decay", self.weight_decay)
-    }
-
-    pub(crate) fn update(&self, mut update: Update, rate: TensorId) -> Result<(), GraphError> {
-        let (weight, mut direction) = (update.weight(), update.gradient());
-        if self.weight_decay != 0.0 {
-            direction = direction + &weight * self.weight_decay;
-        }
-        if self.momentum != 0.0 {
-            direction = update.moment(FIRST_MOMENT, |velocity| velocity * self.momentum + direction)?;
-        }
-        let rate = update.coefficient(rate)?;
-        update.finish(&(weight - rate * direction))
-    }
+/// The new weight. `gradient` and `velocity` both carry the velocity scaling.
+fn descend(update: &mut Update, weight: &Term, gradient: &Term, velocity: &Term) -> Result<Term, GraphError> {
+    let direction = match update.attributes().is_nesterov() {
+        true => gradient + velocity * update.get(Key::Momentum)?,
+        false => velocity.clone(),
+    };
+    Ok(weight - update.coefficient(VelocityRate)? * direction)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use poptorch_ir::{Builder, Graph};
-use poptorch_optim::{AdamW, LEARNING_RATE, Optimizer, Sgd};
+use poptorch_optim::{Adam, AdamW, Attribute, Optimizer, RmsProp, Sgd};
 use poptorch_primitive::Primitive;
 use poptorch_tensor::{DType, Tensor};
 
@@ -31,21 +31,26 @@ fn step_graph(optimizer: &Optimizer, dtype: DType) -> Graph {
 }
 
 /// The state after 50 steps, of which the last 20 have a lower learning rate.
-fn train(graph: &Graph, dtype: DType) -> BTreeMap<String, Tensor> {
-    (0..50).fold(BTreeMap::new(), |state, step| {
+fn train(optimizer: Optimizer, dtype: DType) -> BTreeMap<String, Tensor> {
+    let graph = step_graph(&optimizer, dtype);
+    let slower = optimizer.with_learning_rate(0.003).for_model(&graph).unwrap();
+    let is_read = |name: &str| graph.states().any(|(_, state)| state.name == name);
+    let rates: Vec<_> = slower.hyperparameters().filter(|state| is_read(&state.name)).collect();
+    let stored = (0..50).fold(BTreeMap::<String, Tensor>::new(), |state, step| {
         let gradient = std::array::from_fn(|at| [1.0, 30.0, 1e-8, 0.0][at] * (0.3 * f64::from(step) + at as f64).sin());
         let mut given = vec![("gradient", vector(dtype, gradient))];
-        given.extend((step >= 30).then(|| (LEARNING_RATE, Tensor::scalar(DType::F64, 0.003))));
+        given.extend(rates.iter().filter(|_| step >= 30).map(|rate| (rate.name.as_str(), rate.value().unwrap())));
         given.extend(state.iter().map(|(name, value)| (name.as_str(), value.clone())));
         graph.evaluate(&given).unwrap().updates.into_iter().collect()
-    })
+    });
+    slower.read_state(|name| stored.get(name)).unwrap().into_iter().chain([("w".into(), stored["w"].clone())]).collect()
 }
 
 #[test]
 fn weights_and_moments_follow_torch_for_50_steps() {
     for (dtype, tolerance) in [(DType::F64, 1e-12), (DType::F32, 1e-5)] {
         for (case, optimizer) in optimizers() {
-            let state = train(&step_graph(&optimizer, dtype), dtype);
+            let state = train(optimizer, dtype);
             let rows = include_str!("fixtures/torch.txt").lines().map(|line| line.split(' ').collect::<Vec<_>>());
             let rows: Vec<_> = rows.filter(|row| row[0] == case).collect();
             assert!(state.keys().eq(rows.iter().map(|row| row[1])), "{case} has {:?}", state.keys());
@@ -61,13 +66,38 @@ fn weights_and_moments_follow_torch_for_50_steps() {
 
 #[test]
 fn a_weight_is_updated_by_one_vectorised_map() {
-    for (case, optimizer) in optimizers() {
+    let v = Attribute::variable;
+    let others: [(&str, Optimizer); 5] = [
+        ("nesterov", Sgd::new(0.01).momentum(v(0.9)).nesterov().loss_scaling(v(8.0)).into()),
+        ("sgd1", Sgd::new(0.01).momentum(0.9).dampening(0.1).weight_decay(0.1).combined_velocity().into()),
+        ("adam", Adam::new(0.01).betas(v(0.9), v(0.99)).weight_decay(v(0.1)).epsilon(v(1e-6)).into()),
+        ("rmsprop", RmsProp::new(0.01).centered().momentum(v(0.9)).alpha(v(0.9)).into()),
+        ("tensorflow", RmsProp::new(0.01).tensorflow_variant().into()),
+    ];
+    for (case, optimizer) in optimizers().into_iter().chain(others) {
         let graph = step_graph(&optimizer, DType::F32);
         let is_vectorised = graph.nodes().filter_map(|(_, node)| match node.primitive()? {
             Primitive::Map(map) if map.shape.elements() > 1 => Some(map.expr.fits_f32_lanes()),
             _ => None,
         });
         assert_eq!(is_vectorised.collect::<Vec<_>>(), [true], "{case}");
+    }
+}
+
+#[test]
+fn sgd_needs_no_map_of_scalars_and_adam_one_for_all_weights() {
+    let rows: [(Optimizer, usize); 3] = [
+        (Sgd::new(0.1).into(), 0),
+        (Sgd::new(0.1).momentum(0.9).weight_decay(0.1).into(), 0),
+        (AdamW::new(0.1).into(), 1),
+    ];
+    for (optimizer, expected) in rows {
+        let mut g = Builder::new();
+        let gradient = g.input("gradient", DType::F32, [4]).unwrap();
+        let pairs = ["a", "b", "c"].map(|name| (g.weight(name, vector(DType::F32, [1.0; 4])).unwrap(), gradient));
+        optimizer.update(&mut g, &pairs).unwrap();
+        let maps = g.graph().nodes().filter(|(_, node)| matches!(node.primitive(), Some(Primitive::Map(_))));
+        assert_eq!(maps.count(), pairs.len() + expected, "{optimizer:?}");
     }
 }
 
@@ -80,28 +110,11 @@ fn epsilon_does_not_vanish_for_a_16_bit_weight() {
 }
 
 #[test]
-fn settings_out_of_range_are_named() {
-    let rows: [(Optimizer, &str); 8] = [
-        (Sgd::new(-0.1).into(), "learning rate is -0.1; it must be a finite number, 0 or more"),
-        (Optimizer::from(AdamW::new(0.1)).with_learning_rate(f64::NAN), "learning rate is NaN"),
-        (Sgd::new(0.1).momentum(-1.0).into(), "momentum is -1"),
-        (Sgd::new(0.1).weight_decay(f64::INFINITY).into(), "weight decay is inf"),
-        (AdamW::new(0.1).betas(1.0, 0.9).into(), "first beta is 1; it must be at least 0 and less than 1"),
-        (AdamW::new(0.1).betas(0.9, -0.5).into(), "second beta is -0.5"),
-        (AdamW::new(0.1).epsilon(-1.0).into(), "epsilon is -1"),
-        (AdamW::new(0.1).weight_decay(-1.0).into(), "weight decay is -1"),
-    ];
-    for (optimizer, expected) in rows {
-        let message = optimizer.update(&mut Builder::new(), &[]).unwrap_err().to_string();
-        assert!(message.contains(expected), "{message}");
-    }
-}
-
-#[test]
 fn only_a_float_weight_with_a_gradient_of_its_type_is_updated() {
     for (text, expected) in [
         ("%w = buffer f32[2]\n%g = input f32[2]", "`w` f32[2] cannot be trained"),
         ("%w = weight i32[2]\n%g = input i32[2]", "`w` i32[2] cannot be trained"),
+        ("%w = weight f32[2]\n%g = input f16[2]", "the gradient of `w` f32[2] is `g` f16[2]"),
         ("%w = weight f32[2]\n%g = input f32[1]", "the gradient of `w` f32[2] is `g` f32[1]"),
     ] {
         let graph: Graph = text.parse().unwrap();

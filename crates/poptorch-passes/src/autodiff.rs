@@ -1,14 +1,19 @@
 //! Reverse-mode differentiation. The ops bring their own rules; this pass orders them and adds up what they give.
 
 use poptorch_ir::{Graph, NodeKind, Rewriter, Role, TensorId};
+use poptorch_optim::Optimizer;
 use poptorch_primitive::Term;
-use poptorch_tensor::Tensor;
 
 use crate::PassError;
+use crate::loss_scale::Scaling;
 use crate::query::ty;
 
-/// The graph with its backward pass, and in it each weight that the loss reaches, paired with its gradient.
-pub(crate) fn differentiate(graph: &Graph) -> Result<(Graph, Vec<(TensorId, TensorId)>), PassError> {
+/// The graph with its backward pass, and in it each weight that the loss reaches, paired with its gradient. All
+/// gradients carry the loss scale of `optimizer`.
+pub(crate) fn differentiate(
+    graph: &Graph,
+    optimizer: Option<&Optimizer>,
+) -> Result<(Graph, Vec<(TensorId, TensorId)>), PassError> {
     let loss = graph.loss().ok_or(PassError::NoLoss)?;
     let varies = varying_tensors(graph);
     let mut rewriter = Rewriter::new(graph);
@@ -16,9 +21,8 @@ pub(crate) fn differentiate(graph: &Graph) -> Result<(Graph, Vec<(TensorId, Tens
 
     // For each old tensor, the sum so far of its gradient, in the new graph.
     let mut gradients: Vec<Option<TensorId>> = vec![None; graph.tensor_count()];
-    let one = Tensor::scalar(ty(graph, loss).dtype, 1.0).reshape(&ty(graph, loss).shape);
-    let one = one.map_err(poptorch_ir::GraphError::from)?;
-    gradients[loss.index()] = varies[loss.index()].then(|| rewriter.builder_for(graph.producer(loss)).constant(one));
+    let (mut scaling, seed) = Scaling::begin(rewriter.builder_for(graph.producer(loss)), graph, loss, optimizer)?;
+    gradients[loss.index()] = varies[loss.index()].then_some(seed);
 
     for (id, node) in graph.nodes().rev() {
         let of_outputs: Vec<_> = node.outputs().iter().map(|output| gradients[output.index()]).collect();
@@ -27,12 +31,14 @@ pub(crate) fn differentiate(graph: &Graph) -> Result<(Graph, Vec<(TensorId, Tens
         }
         for (number, input) in node.inputs().iter().enumerate().filter(|(_, input)| varies[input.index()]) {
             let Some(part) = rewriter.gradient(id, number, &of_outputs)? else { continue };
+            let part = scaling.pass(rewriter.builder_for(id), id, part)?;
             gradients[input.index()] = Some(match gradients[input.index()] {
                 Some(sum) => rewriter.builder_for(id).map(&[sum, part], &[Term::arg(0) + Term::arg(1)])?[0],
                 None => part,
             });
         }
     }
+    scaling.end(rewriter.builder_for(graph.producer(loss)))?;
 
     let trained: Vec<_> =
         graph.states().filter_map(|(state, _)| Some((rewriter.get(state), gradients[state.index()]?))).collect();

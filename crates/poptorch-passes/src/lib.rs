@@ -31,6 +31,7 @@ mod defer;
 mod error;
 mod fold;
 mod fuse;
+mod loss_scale;
 mod order;
 mod pipeline;
 mod pool_grad;

@@ -95,7 +95,7 @@ fn training_step(model: &Graph, inputs: &[(&str, TensorType)], optimizer: &Optim
     let mut graph = pass!("remove_dead", remove_dead(model));
     graph = pass!("use_batch_statistics", use_batch_statistics(&graph));
     graph = pass!("specialise", specialise(&graph, model, inputs));
-    let (graph, gradients) = tracing::debug_span!("differentiate").in_scope(|| differentiate(&graph))?;
+    let (graph, gradients) = tracing::debug_span!("differentiate").in_scope(|| differentiate(&graph, Some(optimizer)))?;
     let mut builder = Builder::from(verified("differentiate", graph)?);
     Ok(pass!("optimizer", optimizer.update(&mut builder, &gradients).map(|()| builder.finish())))
 }

@@ -1,0 +1,64 @@
+//! What loss scaling adds to the backward pass.
+
+use poptorch_ir::{Builder, Graph, GraphError, NodeId, TensorId};
+use poptorch_optim::{LossScale, Optimizer, TrackedGradients};
+use poptorch_tensor::Tensor;
+
+use crate::PassError;
+use crate::query::{made_by, storage, ty};
+
+/// Gives the backward pass its first gradient, and is shown all the others.
+pub(crate) struct Scaling<'a> {
+    /// The graph that is differentiated.
+    forward: &'a Graph,
+    loss: TensorId,
+    scale: Option<LossScale<'a>>,
+    tracked: Vec<TensorId>,
+}
+
+impl<'a> Scaling<'a> {
+    /// Also returns the gradient of the `loss`, which is 1 unless `optimizer` scales it.
+    pub(crate) fn begin(
+        builder: &mut Builder,
+        forward: &'a Graph,
+        loss: TensorId,
+        optimizer: Option<&'a Optimizer>,
+    ) -> Result<(Self, TensorId), PassError> {
+        let ty = ty(forward, loss);
+        let scale = optimizer.map(|optimizer| optimizer.scale_loss(builder, ty)).transpose()?.flatten();
+        let seed = match &scale {
+            Some(scale) => scale.seed(),
+            None => builder.constant(Tensor::scalar(ty.dtype, 1.0).reshape(&ty.shape).map_err(GraphError::from)?),
+        };
+        Ok((Self { forward, loss, scale, tracked: Vec::new() }, seed))
+    }
+
+    /// What to use for `gradient`, which the forward graph's `node` gives one of its operands.
+    pub(crate) fn pass(
+        &mut self,
+        builder: &mut Builder,
+        node: NodeId,
+        mut gradient: TensorId,
+    ) -> Result<TensorId, GraphError> {
+        let Some(scale) = &self.scale else { return Ok(gradient) };
+        if node == self.forward.producer(self.loss) {
+            gradient = scale.complete(builder, gradient)?;
+        }
+        let name = self.forward.node(node).kind().name();
+        let is_tracked = match scale.tracked() {
+            Some(TrackedGradients::Products) => matches!(name, "matmul" | "gemm") || name.contains("conv"),
+            tracked => tracked.is_some(),
+        };
+        let (graph, stored) = (builder.graph(), storage(builder.graph(), gradient));
+        if is_tracked && made_by(graph, stored).is_some() && stored != storage(graph, scale.seed()) {
+            self.tracked.push(stored);
+        }
+        Ok(gradient)
+    }
+
+    pub(crate) fn end(mut self, builder: &mut Builder) -> Result<(), GraphError> {
+        self.tracked.sort_unstable();
+        self.tracked.dedup();
+        self.scale.map_or(Ok(()), |scale| scale.track(builder, &self.tracked))
+    }
+}
