@@ -86,7 +86,7 @@ mod tests {
     #[test]
     fn each_instruction_set_is_used_or_refused() {
         let names: Vec<_> = InstructionSet::ALL.iter().map(|set| set.name()).collect();
-        assert_eq!(Key::find("instruction_set").unwrap().range(), format!("one of auto, {}", names.join(", ")));
+        assert_eq!(Key::find("instruction_set").unwrap().range(), format!("auto or one of {}", names.join(", ")));
         for set in InstructionSet::ALL {
             let mut options = Options::default().with_threads(1);
             options.set("instruction_set", set.name()).unwrap();

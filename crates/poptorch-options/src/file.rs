@@ -27,7 +27,7 @@ impl Options {
         let mut settings = Vec::new();
         flatten("", table.get_ref(), &mut settings);
         if let Some(at) = settings.iter().position(|(_, key, _)| key == VERSION_KEY) {
-            let found = spell(settings.remove(at).2)?.1;
+            let found = spell(VERSION_KEY, settings.remove(at).2)?.1;
             if found != VERSION.to_string() {
                 return Err(OptionError::FormatVersion { found, known: VERSION });
             }
@@ -66,9 +66,9 @@ impl Options {
         if let DeValue::Array(items) = value {
             locate_as(Kind::List, name)?;
             self.set(name, "")?;
-            return items.iter().try_for_each(|item| self.insert_item(name, &spell(item.get_ref())?.1));
+            return items.iter().try_for_each(|item| self.insert_item(name, &spell(name, item.get_ref())?.1));
         }
-        let (found, text) = spell(value)?;
+        let (found, text) = spell(name, value)?;
         // Anything else is an entry of a map, or is unknown.
         if let Ok(key) = Key::find(name) {
             let is_beyond_toml = text.parse::<u64>().is_ok_and(|number| number > i64::MAX as u64);
@@ -99,7 +99,7 @@ fn flatten<'a>(prefix: &str, table: &'a DeTable<'a>, settings: &mut Vec<(usize, 
 }
 
 /// A single value's kind, and its text for [`Options::set`].
-fn spell(value: &DeValue) -> Result<(Kind, String), OptionError> {
+fn spell(key: &str, value: &DeValue) -> Result<(Kind, String), OptionError> {
     Ok(match value {
         DeValue::Boolean(flag) => (Kind::Bool, flag.to_string()),
         DeValue::Integer(number) => {
@@ -110,7 +110,8 @@ fn spell(value: &DeValue) -> Result<(Kind, String), OptionError> {
         DeValue::String(text) => (Kind::String, text.to_string()),
         DeValue::Table(table) if table.is_empty() => (Kind::Map, String::new()),
         other => {
-            let problem = format!("found a {} where a number, a string, true or false belongs", other.type_str());
+            let problem =
+                format!("`{key}` cannot hold this {}; give a number, a string, true or false", other.type_str());
             return Err(OptionError::Toml { problem });
         }
     })
