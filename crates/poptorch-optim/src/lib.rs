@@ -35,6 +35,7 @@ mod optimizer;
 mod replace;
 mod rmsprop;
 mod scaling;
+mod settings;
 mod sgd;
 mod state;
 mod step;

@@ -1,0 +1,50 @@
+//! What a compiled update depends on.
+
+use crate::{Attribute, Optimizer};
+
+impl Optimizer {
+    /// Each setting that is compiled into an update, with its value. Of a variable attribute, that is only that it is
+    /// variable. Optimizers for which these are equal can share a program.
+    pub fn program_settings(&self) -> Vec<(String, String)> {
+        // Spelt out, so that a new field cannot be forgotten. `trained` follows from the model.
+        let Self {
+            kind,
+            defaults,
+            groups,
+            max_grad_norm,
+            types,
+            is_tensorflow,
+            automatic,
+            has_f32_loss_scale,
+            trained: _,
+        } = self;
+        let mut settings = vec![("type".into(), kind.to_string())];
+        let optional = [
+            ("max_grad_norm", max_grad_norm.is_finite().then(|| max_grad_norm.to_string())),
+            ("variant", is_tensorflow.then(|| "TensorFlow".into())),
+            ("loss scale type", has_f32_loss_scale.then(|| "f32".into())),
+            (
+                "automatic loss scaling",
+                automatic
+                    .as_ref()
+                    .map(|a| format!("{} {} {} {:?}", a.bin_edge, a.threshold, a.update_period, a.tracked)),
+            ),
+        ];
+        let types = types.named().map(|(name, dtype)| (name, dtype.map(|dtype| dtype.name().into())));
+        settings.extend(optional.into_iter().chain(types).filter_map(|(name, value)| Some((name.into(), value?))));
+        settings.extend(defaults.iter().map(|(key, value)| (key.name().into(), compiled(value))));
+        for (number, group) in groups.iter().enumerate() {
+            let mut weights = group.weights.to_vec();
+            weights.sort_unstable();
+            settings.push((format!("group {number}"), weights.join(", ")));
+            let attributes = group.attributes.iter();
+            settings
+                .extend(attributes.map(|(key, value)| (format!("{} in group {number}", key.name()), compiled(value))));
+        }
+        settings
+    }
+}
+
+fn compiled(attribute: Attribute) -> String {
+    if attribute.is_constant() { attribute.value.to_string() } else { "variable".into() }
+}
