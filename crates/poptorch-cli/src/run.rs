@@ -21,7 +21,8 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let model = Model::open(&args.model)?;
     let given = Given::read(&model.inputs, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
-    destinations::check("--output", &args.output, given.paths.iter().chain([&args.model.path]).map(AsRef::as_ref))?;
+    let used = given.paths.iter().chain([&args.model.path]).map(AsRef::as_ref).chain(model.file.data_files());
+    destinations::check("--output", &args.output, used)?;
 
     let outputs = match model.batch_size() {
         Some(rows) if !model.takes_at_once(&given) => in_batches(model.graph, options, &given.dataset()?, rows),

@@ -71,7 +71,7 @@ fn prepare(args: &TrainArgs) -> Result<(Model, Trainer)> {
     }
     given.require_all(&model.inputs)?;
 
-    let data = || given.paths.iter().map(AsRef::as_ref);
+    let data = || given.paths.iter().map(AsRef::as_ref).chain(model.file.data_files());
     destinations::check("--save", &args.save, data())?;
     if let Some(log) = &args.log {
         destinations::check("--log", log, data().chain([args.model.path.as_path(), &args.save]))?;

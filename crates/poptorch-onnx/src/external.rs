@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use prost::bytes::Bytes;
@@ -14,7 +14,8 @@ use crate::proto::{ModelProto, TensorProto, lookup};
 pub(crate) const EXTERNAL: i32 = 1;
 
 /// Moves all external data into `model`, which came from `path`, so that it no longer depends on any file.
-pub(crate) fn read_into(model: &mut ModelProto, path: &Path) -> Result<()> {
+/// Returns the files that were read.
+pub(crate) fn read_into(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
     let mut files = HashMap::new();
     model.visit_tensors(&mut |tensor| {
         if tensor.data_location() != EXTERNAL {
@@ -29,7 +30,8 @@ pub(crate) fn read_into(model: &mut ModelProto, path: &Path) -> Result<()> {
         tensor.external_data.clear();
         tensor.data_location = None;
         Ok(())
-    })
+    })?;
+    Ok(files.keys().map(|location| path.with_file_name(location)).collect())
 }
 
 fn read_file(model: &Path, location: &str, tensor: &str) -> Result<Bytes> {

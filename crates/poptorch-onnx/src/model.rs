@@ -17,6 +17,7 @@ use crate::{external, import, save};
 #[derive(Clone)]
 pub struct OnnxModel {
     path: PathBuf,
+    data_files: Vec<PathBuf>,
     pub(crate) proto: Lossless<ModelProto>,
     weights: Weights,
 }
@@ -25,9 +26,14 @@ impl OnnxModel {
     /// Reads the model at `path` and any data files beside it. None of them is read again.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
         let path = path.as_ref();
-        let mut proto = read(path).map_err(|problem| OnnxError::loading(path, problem))?;
+        let (mut proto, data_files) = read(path).map_err(|problem| OnnxError::loading(path, problem))?;
         let weights = Weights::choose(&mut proto);
-        Ok(Self { path: path.into(), proto, weights })
+        Ok(Self { path: path.into(), data_files, proto, weights })
+    }
+
+    /// The files beside the model that hold its tensors, in no particular order. Writing over one would break it.
+    pub fn data_files(&self) -> impl Iterator<Item = &Path> {
+        self.data_files.iter().map(PathBuf::as_path)
     }
 
     /// The model as a graph, with its open dimensions kept and its trainable weights chosen.
@@ -75,7 +81,7 @@ const LOOKALIKES: [(&[u8], &str, &str); 6] = [
     (b"<!", "a web page", "download the model's raw file"),
 ];
 
-fn read(path: &Path) -> Result<Lossless<ModelProto>> {
+fn read(path: &Path) -> Result<(Lossless<ModelProto>, Vec<PathBuf>)> {
     let bytes = Bytes::from(fs::read(path).map_err(|error| match error.kind() {
         ErrorKind::NotFound => ModelProblem::Missing,
         _ if path.is_dir() => ModelProblem::Folder,
@@ -90,8 +96,8 @@ fn read(path: &Path) -> Result<Lossless<ModelProto>> {
             None => ModelProblem::Damaged { detail: detail.into() },
         }
     })?;
-    external::read_into(&mut proto, path)?;
-    Ok(proto)
+    let data_files = external::read_into(&mut proto, path)?;
+    Ok((proto, data_files))
 }
 
 fn decode(bytes: Bytes) -> Result<Lossless<ModelProto>, &'static str> {

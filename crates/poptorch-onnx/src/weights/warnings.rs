@@ -8,7 +8,7 @@ use super::is_layer_parameter;
 use super::torch::{Kind, Signature};
 use super::untie::{Owner, Ownership};
 use super::uses::{is_uniform, uses};
-use crate::proto::{GraphProto, TensorProto};
+use crate::proto::{GraphProto, NodeProto, TensorProto};
 
 const EXPORT_UNOPTIMISED: &str = "export with `torch.onnx.export(…, dynamo=True, optimize=False)`";
 
@@ -26,7 +26,18 @@ pub(super) fn find(
         |kind| signature.into_iter().flat_map(move |all| all.tensors(kind)).filter(|&name| !roles.contains_key(name));
     let mut folded: Vec<_> = absent(Kind::Buffer).filter_map(|name| name.strip_suffix(".running_var")).collect();
     let is_folded = |name: &str| name.rsplit_once('.').is_some_and(|(layer, _)| folded.contains(&layer));
-    let lost = absent(Kind::Parameter).filter(|name| !is_folded(name)).collect();
+    let mut lost: Vec<_> = absent(Kind::Parameter).filter(|name| !is_folded(name)).collect();
+    // A layer that is applied under two names is stored under one, so each repeated use accounts for an absent name.
+    let repeats = |role: Role| -> usize {
+        let stored = graph.initializer.iter().filter(|tensor| roles.get(tensor.name()) == Some(&role));
+        stored.filter_map(|tensor| uses.get(tensor.name())).map(|all| all.len().saturating_sub(1)).sum()
+    };
+    if 2 * folded.len() <= repeats(Role::Buffer) {
+        folded.clear();
+    }
+    if lost.len() <= repeats(Role::Weight) {
+        lost.clear();
+    }
     // TorchScript's exporter leaves no record but the names that it makes up.
     folded.extend(weights().map(|tensor| tensor.name()).filter(|name| name.starts_with("onnx::Conv_")));
 
@@ -45,7 +56,13 @@ pub(super) fn find(
     };
     let doubtful = weights().map(|tensor| tensor.name()).filter(may_be_fixed).collect();
 
+    let keeps_statistics =
+        |node: &&NodeProto| node.attribute.iter().any(|given| given.name() == "momentum" && given.f == Some(1.0));
+    let stuck = nodes("BatchNormalization").filter(keeps_statistics).map(|node| node.title()).collect();
+
     let warnings = [
+        warn(stuck, "some batch norms never update their running statistics, which is how `momentum=None` is exported")
+            .map(|warning| format!("{warning}; give them a momentum, such as 0.1, and export again")),
         warn(folded, "the exporter folded batch norms into other layers, so the model trains without them")
             .map(|warning| format!("{warning}; to keep them, {EXPORT_UNOPTIMISED}")),
         warn(lost, "some parameters are unused, or the exporter dropped them or folded them into other tensors")
@@ -56,8 +73,6 @@ pub(super) fn find(
             .map(|warning| format!("{warning}; if they are meant to share it, {EXPORT_UNOPTIMISED}")),
         warn(doubtful, "the file does not say whether some tensors are parameters, and they are trained")
             .map(|warning| format!("{warning}; freeze any that should stay fixed")),
-        warn(nodes("Dropout").map(|node| node.title()).collect(), "dropout is not applied in training")
-            .map(|warning| format!("{warning}; use weight decay if the model overfits")),
     ];
     warnings.into_iter().flatten().collect()
 }
