@@ -20,6 +20,11 @@ impl<T> Cache<T> {
         self.lock().len()
     }
 
+    /// The latest is last.
+    pub(crate) fn entries(&self) -> Vec<Arc<T>> {
+        self.lock().clone()
+    }
+
     pub(crate) fn get(&self, is_wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
         promote(&mut self.lock(), is_wanted)
     }

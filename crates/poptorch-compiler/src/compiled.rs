@@ -1,131 +1,225 @@
-//! One program, and how a session's tensors are bound to it.
+//! The programs of one step, and how a session's tensors are bound to them.
 
 use std::time::Instant;
 
-use poptorch_engine::{Executable, Step};
-use poptorch_program::{Storage, VariableId};
+use poptorch_engine::{Executable, Iterations};
+use poptorch_hostio::Batching;
+use poptorch_ir::{RANDOM_STATE, Role};
+use poptorch_passes::Accumulation;
+use poptorch_program::{ComputeSet, Storage, VariableId};
 
+use crate::random::Randomness;
 use crate::state::Store;
-use crate::{Device, Error, Graph, Mode, Outputs, Prepared, StepIo, Tensor, TensorType};
+use crate::task::{Source, StepGraphs, Task};
+use crate::{Destination, Device, Error, Graph, Mode, Prepared, Returned, StepIo, Tensor, TensorType};
 
-/// The program for one mode and one set of input types.
+/// What runs for one mode and one set of input types.
 #[derive(Debug)]
 pub(crate) struct Compiled {
     pub(crate) mode: Mode,
+    /// For the whole step.
     pub(crate) input_types: Vec<TensorType>,
-    pub(crate) executable: Executable,
     pub(crate) cost: Prepared,
-    inputs: Vec<(String, VariableId)>,
-    /// In the model's order.
-    outputs: Vec<(String, VariableId)>,
-    loss: Option<VariableId>,
-    /// By position in the store; absent for what this program does not use.
-    states: Vec<Option<StateUse>>,
+    micro_batch: Executable,
+    update: Option<Executable>,
+    batching: Batching,
+    inputs: Vec<Feed>,
+    /// In the order of those of `cost`.
+    outputs: Vec<Drain>,
+    /// By position in the store.
+    states: Vec<StateUse>,
+    random_state: Variables,
+    /// The positions in the store of the gradients' accumulators.
+    accumulators: Vec<usize>,
+    /// The buffers that a micro-batch writes, if each replica has its own.
+    replicated: Vec<(usize, VariableId)>,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// One state's variable in the micro-batch and in the update, where they use it.
+type Variables = [Option<VariableId>; 2];
+
+#[derive(Debug)]
+enum Feed {
+    Caller(VariableId, String),
+    Synthetic(VariableId, Tensor),
+}
+
+#[derive(Debug)]
+enum Drain {
+    Program(VariableId, Returned),
+    Host(Tensor),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 struct StateUse {
-    variable: VariableId,
+    variables: Variables,
     is_written: bool,
 }
 
-/// Room for one float of any type.
-#[derive(Default)]
-#[repr(align(8))]
-pub(crate) struct LossBuffer([u8; 8]);
-
 impl Compiled {
-    /// Lowers and loads `graph`, all of whose state is in `store`. Compiling began at `start`.
+    /// Lowers and loads `graphs`, all of whose state is in `store`. Compiling began at `start`.
     pub(crate) fn new(
-        mode: Mode,
+        task: &Task,
         input_types: Vec<TensorType>,
-        graph: &Graph,
+        graphs: &StepGraphs,
         store: &Store,
         device: &Device,
         start: Instant,
     ) -> Result<Self, Error> {
-        let program = tracing::info_span!("lower").in_scope(|| poptorch_opx::lower(graph, device.target()))?;
-        let (mut inputs, mut outputs, mut loss) = (Vec::new(), Vec::new(), None);
-        let mut states = vec![None; store.values().count()];
-        for ((variable, description), is_written) in program.variables().zip(program.writes()) {
-            match &description.storage {
-                Storage::Input(name) => inputs.push((name.clone(), variable)),
-                Storage::Output(name) => outputs.push((name.clone(), variable)),
-                Storage::Loss => loss = Some(variable),
-                Storage::State(name) => {
-                    let position = store.position(name).expect("a step's state is adopted before it is lowered");
-                    states[position] = Some(StateUse { variable, is_written });
+        let micro_batch = load(&graphs.micro_batch, device)?;
+        let update = graphs.update.as_ref().map(|graph| load(graph, device)).transpose()?;
+        let position = |name: &str| store.position(name).expect("a step's state is adopted before it is lowered");
+        let (mut inputs, mut random_state) = (Vec::new(), Variables::default());
+        let (mut states, mut peak_bytes) = (vec![StateUse::default(); store.values().count()], 0_usize);
+        for (which, executable) in [&micro_batch].into_iter().chain(&update).enumerate() {
+            peak_bytes = peak_bytes.saturating_add(executable.peak_bytes());
+            for ((variable, description), is_written) in
+                executable.program().variables().zip(executable.program().writes())
+            {
+                match &description.storage {
+                    Storage::Input(name) => inputs.push(match task.synthetic_input(name, &description.ty)? {
+                        Some(value) => Feed::Synthetic(variable, value),
+                        None => Feed::Caller(variable, name.clone()),
+                    }),
+                    Storage::State(name) if name == RANDOM_STATE => random_state[which] = Some(variable),
+                    Storage::State(name) => {
+                        let state = &mut states[position(name)];
+                        if state.variables[0].is_some() {
+                            peak_bytes -= description.ty.bytes()?;
+                        }
+                        (state.variables[which], state.is_written) = (Some(variable), state.is_written || is_written);
+                    }
+                    _ => {}
                 }
-                _ => {}
             }
         }
-        outputs.sort_by_cached_key(|(name, _)| graph.outputs().position(|(known, _)| known == name));
-        let executable = device.load(program)?;
-        let cost = Prepared { compile_time: start.elapsed(), peak_bytes: executable.peak_bytes() };
-        tracing::info!(sets = executable.program().sets().len(), cost.peak_bytes, ?cost.compile_time, "compiled");
-        Ok(Self { mode, input_types, executable, cost, inputs, outputs, loss, states })
+
+        let kept = || graphs.micro_batch.states().map(|(_, state)| state);
+        let accumulators =
+            kept().filter(|state| Accumulation::owns(state)).map(|state| position(&state.name)).collect();
+        let buffers = kept().filter(|state| state.role == Role::Buffer && task.batching.replicas() > 1);
+        let written = buffers.map(|state| position(&state.name)).filter(|&at| states[at].is_written);
+        let replicated = written.filter_map(|at| Some((at, states[at].variables[0]?))).collect();
+        let (outputs, output_types) = drains(task, &micro_batch)?.into_iter().unzip();
+        let cost = Prepared { compile_time: start.elapsed(), peak_bytes, outputs: output_types };
+        let compiled = Self {
+            mode: task.mode,
+            input_types,
+            cost,
+            micro_batch,
+            update,
+            batching: task.batching,
+            inputs,
+            outputs,
+            states,
+            random_state,
+            accumulators,
+            replicated,
+        };
+        tracing::info!(sets = compiled.sets().count(), peak_bytes, ?compiled.cost.compile_time, "compiled");
+        Ok(compiled)
     }
 
-    /// A step that only reads the state. `outputs` keeps those of its tensors that already have the right types.
-    pub(crate) fn reading_step<'a>(
-        &'a self,
-        io: &StepIo<'a>,
-        store: &'a Store,
-        outputs: &'a mut Outputs,
-        loss: &'a mut LossBuffer,
-    ) -> Result<Step<'a>, Error> {
-        let mut step = self.step(io, loss)?;
-        for (used, value) in self.states.iter().zip(store.values()) {
-            used.map_or(Ok(()), |used| step.bind(used.variable, value.bytes()))?;
-        }
-        let wanted = || self.outputs.iter().map(|(name, variable)| (name.as_str(), self.ty(*variable)));
-        if !outputs.iter().map(|(name, value)| (name, value.ty())).eq(wanted()) {
-            let fresh = wanted().map(|(name, ty)| Tensor::zeros(ty.clone()).map(|value| (name, value)));
-            *outputs = fresh.collect::<Result<_, _>>()?;
-        }
-        for ((_, variable), (_, value)) in self.outputs.iter().zip(outputs.iter_mut()) {
-            step.bind_mut(*variable, value.bytes_mut())?;
-        }
-        Ok(step)
+    /// The micro-batch's compute sets, then the update's.
+    pub(crate) fn sets(&self) -> impl Iterator<Item = &ComputeSet> {
+        [&self.micro_batch].into_iter().chain(&self.update).flat_map(|executable| executable.program().sets())
     }
 
-    /// A step that updates the state, and has no outputs.
-    pub(crate) fn training_step<'a>(
+    /// The positions in the store of the buffers that each replica updates for itself.
+    pub(crate) fn replicated_buffers(&self) -> impl Iterator<Item = usize> {
+        self.replicated.iter().map(|&(position, _)| position)
+    }
+
+    /// Begins a step, to which nothing is bound yet.
+    #[inline]
+    pub(crate) fn begin(&self) -> Result<Iterations<'_>, Error> {
+        let update = self.update.as_ref().map(Executable::step).transpose()?;
+        Ok(Iterations::new(self.micro_batch.step()?, update, &self.batching))
+    }
+
+    /// Binds the inputs and outputs, and, once those are accepted, draws the step's place among the random numbers.
+    #[inline]
+    pub(crate) fn connect<'a>(
         &'a self,
+        step: &mut Iterations<'a>,
         io: &StepIo<'a>,
-        store: &'a mut Store,
-        loss: &'a mut LossBuffer,
-    ) -> Result<Step<'a>, Error> {
-        let mut step = self.step(io, loss)?;
-        for (used, value) in self.states.iter().zip(store.values_mut()) {
-            match *used {
-                Some(StateUse { variable, is_written: true }) => step.bind_mut(variable, value.bytes_mut())?,
+        outputs: Option<&'a mut impl Destination>,
+        randomness: &Randomness,
+    ) -> Result<(), Error> {
+        for feed in &self.inputs {
+            match feed {
+                Feed::Caller(variable, name) => {
+                    step.feed(*variable, io.get(name).expect("the program was chosen by its inputs").bytes())?;
+                }
+                Feed::Synthetic(variable, value) => step.bind([Some(*variable), None], value.bytes())?,
+            }
+        }
+        if let Some(outputs) = outputs {
+            for (at, buffer) in outputs.lend(&self.cost.outputs)? {
+                match &self.outputs[at] {
+                    Drain::Program(variable, returned) => step.drain(*variable, buffer, *returned)?,
+                    Drain::Host(value) => buffer.copy_from_slice(value.bytes()),
+                }
+            }
+        }
+        if self.random_state != [None; 2] {
+            step.bind_counter(self.random_state, randomness.take(self.batching.micro_batches()))?;
+        }
+        Ok(())
+    }
+
+    /// Binds the state of a step that only reads it.
+    #[inline]
+    pub(crate) fn read_state<'a>(&self, step: &mut Iterations<'a>, store: &'a Store) -> Result<(), Error> {
+        for (used, value) in self.states.iter().zip(store.values()).filter(|(used, _)| used.variables[0].is_some()) {
+            step.bind(used.variables, value.bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Binds the state of a step that updates it.
+    #[inline]
+    pub(crate) fn write_state<'a>(&self, step: &mut Iterations<'a>, store: &'a mut Store) -> Result<(), Error> {
+        self.replicated_buffers().try_for_each(|position| store.replicate(position, self.batching.replicas()))?;
+        let (values, mut copies) = store.values_and_copies_mut();
+        for (at, (used, value)) in self.states.iter().zip(values).enumerate() {
+            match self.replicated.iter().find(|(position, _)| *position == at) {
+                Some(&(_, variable)) => {
+                    let others = copies.find(|(position, _)| *position == at).expect("it has just been replicated").1;
+                    step.bind_replicas(variable, value.bytes_mut(), others.bytes_mut())?;
+                }
+                None if used.is_written => step.bind_mut(used.variables, value.bytes_mut())?,
                 // Borrowing it mutably would copy a frozen weight that the caller still shares.
-                Some(StateUse { variable, .. }) => step.bind(variable, value.bytes())?,
-                None => {}
+                None => step.bind(used.variables, value.bytes())?,
             }
         }
-        Ok(step)
+        Ok(())
     }
 
-    /// The loss that a step left in `buffer`.
-    pub(crate) fn loss(&self, buffer: &LossBuffer) -> Result<f64, Error> {
-        let dtype = self.ty(self.loss.ok_or(Error::NoLoss)?).dtype;
-        Ok(dtype.read(&buffer.0[..dtype.size()]).to_f64())
+    /// Forgets the gradients of a device iteration that did not reach its update.
+    #[cold]
+    pub(crate) fn discard_gradients(&self, store: &mut Store) {
+        let accumulators = store.values_mut().enumerate().filter(|(at, _)| self.accumulators.contains(at));
+        accumulators.for_each(|(_, value)| value.bytes_mut().fill(0));
     }
+}
 
-    fn step<'a>(&'a self, io: &StepIo<'a>, loss: &'a mut LossBuffer) -> Result<Step<'a>, Error> {
-        let mut step = self.executable.step()?;
-        for (name, variable) in &self.inputs {
-            step.bind(*variable, io.get(name).expect("the program was chosen by its inputs").bytes())?;
+fn load(graph: &Graph, device: &Device) -> Result<Executable, Error> {
+    let program = tracing::info_span!("lower").in_scope(|| poptorch_opx::lower(graph, device.target()))?;
+    Ok(device.load(program)?)
+}
+
+/// Each output of `task`, with its name and its type for the whole step.
+fn drains(task: &Task, executable: &Executable) -> Result<Vec<(Drain, (String, TensorType))>, Error> {
+    let drain = |(name, source): &(String, Source)| match source {
+        Source::Host(value) => Ok((Drain::Host(value.clone()), (name.clone(), value.ty().clone()))),
+        Source::Program(returned) => {
+            let mut variables = executable.program().variables();
+            let found = variables.find(|(_, known)| matches!(&known.storage, Storage::Output(known) if known == name));
+            let (variable, description) = found.expect("passes and lowering keep every output");
+            let ty = task.batching.output_type(name, &description.ty, *returned)?;
+            Ok((Drain::Program(variable, *returned), (name.clone(), ty)))
         }
-        if let Some(variable) = self.loss {
-            step.bind_mut(variable, &mut loss.0[..self.ty(variable).dtype.size()])?;
-        }
-        Ok(step)
-    }
-
-    fn ty(&self, variable: VariableId) -> &TensorType {
-        &self.executable.program().variable(variable).ty
-    }
+    };
+    task.outputs.iter().map(drain).collect()
 }

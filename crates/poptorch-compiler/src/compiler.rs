@@ -1,4 +1,6 @@
-use crate::{Error, Graph, Optimizer, Options, Session};
+use crate::anchor::Returns;
+use crate::weights::check_named_buffers;
+use crate::{Anchor, Error, Graph, Optimizer, Options, PassError, Returned, Session};
 
 /// Gathers what a [`Session`] is made of.
 #[derive(Clone, Debug)]
@@ -7,12 +9,14 @@ pub struct Compiler {
     graph: Graph,
     optimizer: Option<Optimizer>,
     options: Options,
+    anchors: Vec<(String, Anchor)>,
+    modes: Vec<(String, Returned)>,
 }
 
 impl Compiler {
     /// Starts from a model, with the default options and no optimizer.
     pub fn new(graph: Graph) -> Self {
-        Self { graph, optimizer: None, options: Options::default() }
+        Self { graph, optimizer: None, options: Options::default(), anchors: Vec::new(), modes: Vec::new() }
     }
 
     /// Lets the session train, by `optimizer`. The model must have a loss.
@@ -25,15 +29,41 @@ impl Compiler {
         Self { options, ..self }
     }
 
+    /// Returns one more tensor, as the output `name`.
+    ///
+    /// Only [`Session::train_into`] gives gradients and updated values. Inference also leaves out a tensor that depends
+    /// on an input which only the loss needs.
+    pub fn anchor(mut self, name: impl Into<String>, anchor: impl Into<Anchor>) -> Self {
+        self.anchors.push((name.into(), anchor.into()));
+        self
+    }
+
+    /// Sets which micro-batches' values of one output or anchor are `returned`, whatever the option `output_mode` says.
+    pub fn output_mode(mut self, output: impl Into<String>, returned: Returned) -> Self {
+        self.modes.push((output.into(), returned));
+        self
+    }
+
     /// Checks the settings, opens the device and takes over the model's weights.
     ///
     /// Programs are compiled later, as the shapes of the inputs become known; see [`Session::prepare`].
-    pub fn build(self) -> Result<Session, Error> {
+    pub fn build(mut self) -> Result<Session, Error> {
         self.options.check()?;
         self.optimizer.as_ref().map_or(Ok(()), Optimizer::validate)?;
         if self.optimizer.is_some() && self.graph.loss().is_none() {
             return Err(Error::NoLoss);
         }
-        Session::new(self.graph, self.optimizer, self.options)
+        if self.optimizer.is_none() && self.options.gradient_accumulation() > 1 {
+            return Err(PassError::AccumulationInInference.into());
+        }
+        if self.optimizer.is_some() && self.options.constant_weights() {
+            return Err(Error::ConstantWeightsInTraining);
+        }
+        check_named_buffers(&self.graph, &self.options)?;
+        let returns = Returns::new(&mut self.graph, self.anchors, self.modes)?;
+        if let (None, Some((anchor, _))) = (&self.optimizer, returns.anchors.iter().find(|(_, kind)| kind.is_some())) {
+            return Err(Error::AnchorWithoutOptimizer { anchor: anchor.clone() });
+        }
+        Session::new(self.graph, &returns, self.optimizer, self.options)
     }
 }

@@ -1,5 +1,6 @@
 use crate::{
-    DeviceError, EngineError, GraphError, LowerError, OptimizerError, OptionError, PassError, TensorError, TensorType,
+    DeviceError, EngineError, GraphError, LowerError, OptimizerError, OptionError, PassError, StreamError, TensorError,
+    TensorType,
 };
 
 /// Why a session could not be built, or could not do what was asked.
@@ -15,6 +16,30 @@ pub enum Error {
     NoLoss,
     #[error("weight `{name}` is {expected} but was given as {found}; give a tensor of that type and shape")]
     WeightMismatch { name: String, expected: Box<TensorType>, found: Box<TensorType> },
+    #[error("the random state cannot be read or written; set the option `enableLoadAndOffloadRNGState` to true")]
+    RandomStateClosed,
+    #[error("weight `{name}` is compiled in, as `constantWeights` is set; unset that, or build another session")]
+    ConstantWeight { name: String },
+    #[error("`constantWeights` is set, but the session has an optimizer that changes them; unset it to train")]
+    ConstantWeightsInTraining,
+    #[error("anchor `{anchor}` is a gradient or an updated value, which only training makes; give an optimizer")]
+    AnchorWithoutOptimizer { anchor: String },
+    #[error("no buffer is listed as updatable; name each in the option `updatableNamedBuffers`")]
+    NoNamedBuffers,
+    #[error(
+        "training updates the buffer `{name}`, which replicas with different inputs cannot keep the same; \
+         set `broadcast_buffers` to false to let each keep its own"
+    )]
+    BroadcastBuffers { name: String },
+    #[error("the program is compiled, but cannot be used, as the option `compileEngine` is false; unset it")]
+    NoEngine,
+    #[error("a dump that the options ask for failed: {problem}")]
+    Dump { problem: String },
+    #[error(transparent)]
+    Executable(#[from] crate::ExecutableError),
+    /// A buffer does not fit the step, or an output's mode does not fit the iterations. Nothing has run.
+    #[error(transparent)]
+    Stream(#[from] StreamError),
     /// The model is at fault, or an input is missing, unknown or of the wrong type.
     #[error(transparent)]
     Graph(#[from] GraphError),

@@ -1,7 +1,7 @@
 //! Compiles a model, with its gradients and optimizer, into one static program, and runs it.
 //!
 //! Make a [`Graph`] with a [`Builder`] or an importer, and give it to a [`Compiler`], which makes a [`Session`]. This
-//! crate composes the layers below it and holds no algorithm. It knows nothing of files, datasets or epochs.
+//! crate composes the layers below it and holds no algorithm. It knows nothing of datasets or epochs.
 //!
 //! ```
 //! use poptorch_compiler::{AdamW, Builder, Compiler, DType, Dim, StepIo, Tensor};
@@ -28,21 +28,32 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod anchor;
 mod cache;
+mod compilation;
 mod compiled;
 mod compiler;
+mod diagnostics;
 mod error;
+mod executable;
 mod optimizer;
+mod random;
 mod report;
 mod session;
 mod state;
 mod task;
+mod weights;
 
+pub use anchor::Anchor;
 pub use compiler::Compiler;
 pub use error::Error;
+pub use executable::{ExecutableError, executable_metadata};
 pub use poptorch_device::{Device, DeviceError};
 pub use poptorch_engine::EngineError;
-pub use poptorch_hostio::{Outputs, StepIo, Weights};
+pub use poptorch_hostio::{
+    Buffer, BufferMut, Destination, OutputBuffers, Outputs, Returned, StepIo, StreamError, Timestamps, Transfer,
+    Weights, WeightsIo,
+};
 pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
@@ -58,6 +69,7 @@ pub use poptorch_opx::LowerError;
 pub use poptorch_passes::PassError;
 pub use poptorch_primitive::Fault;
 pub use poptorch_tensor::{DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, bf16, f16};
+pub use random::RandomState;
 pub use report::{Evaluation, OpProfile, Prepared};
 pub use session::Session;
 pub use task::Mode;

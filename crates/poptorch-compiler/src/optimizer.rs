@@ -1,10 +1,10 @@
 //! A session's optimizer: its options, replacing it, and reading and writing its state.
 
-use poptorch_ir::State;
+use poptorch_ir::{Role, State};
 use poptorch_optim::{AutomaticLossScaling, TrackedGradients};
 
 use crate::state::Store;
-use crate::{Error, Graph, Optimizer, OptionError, Options, Session, Weights};
+use crate::{Error, Graph, Optimizer, OptionError, Options, Session, Tensor, Weights};
 
 impl Session {
     /// The optimizer, with the values that the next step will use.
@@ -17,9 +17,8 @@ impl Session {
     pub fn set_optimizer(&mut self, optimizer: impl Into<Optimizer>) -> Result<(), Error> {
         let old = self.optimizer.as_ref().ok_or(Error::NoOptimizer)?;
         let new = old.replaced_by(optimizer.into())?;
-        new.hyperparameters()
-            .chain(new.restarted_loss_scale(old))
-            .try_for_each(|state| write(&mut self.store, &state))?;
+        new.restarted_loss_scale(old).map_or(Ok(()), |scale| write(&mut self.store, &scale))?;
+        write_hyperparameters(&mut self.store, &new)?;
         self.optimizer = Some(new);
         Ok(())
     }
@@ -72,6 +71,17 @@ pub(crate) fn configure(mut optimizer: Optimizer, model: &Graph, options: &Optio
         optimizer = optimizer.with_f32_loss_scale();
     }
     Ok(optimizer.for_model(model)?)
+}
+
+/// Gives the store the values of the variable attributes, in place if it has older ones.
+pub(crate) fn write_hyperparameters(store: &mut Store, optimizer: &Optimizer) -> Result<(), Error> {
+    optimizer.hyperparameters().try_for_each(|(name, dtype, value)| {
+        match store.get_mut(name).filter(|known| known.dtype() == dtype && known.shape().rank() == 0) {
+            Some(known) => dtype.write(value.into(), known.bytes_mut()),
+            None => store.adopt(&State::new(name, Role::Optimizer, Tensor::scalar(dtype, value)))?,
+        }
+        Ok(())
+    })
 }
 
 /// Gives the store `state` at its first value, whether or not it has it.

@@ -10,7 +10,7 @@ use crate::{Outputs, TensorType};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The model's loss on the batch.
+    /// The model's loss on the batch; over several micro-batches, the mean of theirs.
     pub loss: f64,
     /// The model's outputs.
     pub outputs: Outputs,
@@ -22,8 +22,11 @@ pub struct Evaluation {
 pub struct Prepared {
     /// How long it took to compile, from the model's graph to bound kernels.
     pub compile_time: Duration,
-    /// All the memory that one step uses: weights, optimizer state, constants, inputs, outputs and scratch.
+    /// All the memory that one step uses: weights, optimizer state, constants, scratch, and one micro-batch's inputs
+    /// and outputs.
     pub peak_bytes: usize,
+    /// The name and type of each output, with the chunks of all its micro-batches joined.
+    pub outputs: Vec<(String, TensorType)>,
 }
 
 /// One pass over data in a step: a primitive, with whatever was fused into it.

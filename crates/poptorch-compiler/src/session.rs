@@ -1,13 +1,18 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use poptorch_engine::Iterations;
+
+use crate::anchor::Returns;
 use crate::cache::Cache;
-use crate::compiled::{Compiled, LossBuffer};
+use crate::compilation::Compilations;
+use crate::compiled::Compiled;
+use crate::random::Randomness;
 use crate::state::Store;
-use crate::task::Task;
+use crate::task::{Setting, StepGraphs, Task};
 use crate::{
-    Device, Error, Evaluation, Graph, Mode, OpProfile, Optimizer, Options, Outputs, Prepared, StepIo, Tensor,
-    TensorType, Weights,
+    Destination, Device, EngineError, Error, Evaluation, Graph, Mode, OpProfile, Optimizer, Options, Outputs, Prepared,
+    StepIo, TensorType,
 };
 
 /// A model on a device, with its weights and optimizer state. A [`Compiler`](crate::Compiler) makes one.
@@ -17,6 +22,9 @@ use crate::{
 ///
 /// A step must be given each input that its results depend on. The model's other inputs, such as the labels in
 /// inference, may be given or left out.
+///
+/// With [device iterations](Options::device_iterations), [accumulation](Options::gradient_accumulation) or replicas,
+/// one step runs several micro-batches, each on its own rows of the inputs.
 #[derive(Debug)]
 pub struct Session {
     pub(crate) options: Options,
@@ -26,34 +34,59 @@ pub struct Session {
     pub(crate) inference: Task,
     pub(crate) evaluation: Option<Task>,
     pub(crate) training: Option<Task>,
+    pub(crate) training_with_outputs: Option<Task>,
+    /// A program that reads the state `RANDOM_STATE` binds it as its counter, to what `take` gives.
+    pub(crate) randomness: Randomness,
     pub(crate) programs: Cache<Compiled>,
+    pub(crate) compilations: Compilations,
 }
 
 impl Session {
-    pub(crate) fn new(mut graph: Graph, optimizer: Option<Optimizer>, options: Options) -> Result<Self, Error> {
+    pub(crate) fn new(
+        mut graph: Graph,
+        returns: &Returns,
+        optimizer: Option<Optimizer>,
+        options: Options,
+    ) -> Result<Self, Error> {
         let mut store = Store::default();
         graph.take_state().iter().try_for_each(|state| store.adopt(state))?;
-        let optimizer = optimizer.map(|optimizer| crate::optimizer::configure(optimizer, &graph, &options)).transpose()?;
-        optimizer.iter().flat_map(Optimizer::hyperparameters).try_for_each(|state| store.adopt(&state))?;
+        let optimizer =
+            optimizer.map(|optimizer| crate::optimizer::configure(optimizer, &graph, &options)).transpose()?;
+        optimizer.iter().try_for_each(|optimizer| crate::optimizer::write_hyperparameters(&mut store, optimizer))?;
+        let setting =
+            Setting { model: &graph, returns, optimizer: optimizer.as_ref(), options: &options, store: &store };
+        let task_if = |has_it: bool, mode| has_it.then(|| Task::new(mode, &setting)).transpose();
         Ok(Self {
+            inference: Task::new(Mode::Inference, &setting)?,
+            evaluation: task_if(graph.loss().is_some(), Mode::Evaluation)?,
+            training: task_if(optimizer.is_some(), Mode::Training)?,
+            training_with_outputs: task_if(optimizer.is_some(), Mode::TrainingWithOutputs)?,
             device: Device::open(&options)?,
             store,
-            training: optimizer.as_ref().map(|optimizer| Task::training(graph.clone(), optimizer, &options)),
-            evaluation: graph.loss().map(|_| Task::evaluation(graph.clone(), &options)),
-            inference: Task::inference(graph, &options),
+            randomness: Randomness::new(options.random_seed()),
             programs: Cache::new(options.max_cached_programs()),
+            compilations: Compilations::new(&options),
             optimizer,
             options,
         })
     }
 
-    /// Updates the weights once, and returns the loss that they had before. It computes none of the model's outputs.
+    /// Updates the weights once in each device iteration, and returns the mean of the micro-batches' losses, each taken
+    /// before its update. It computes none of the model's outputs.
     ///
-    /// Once its program is compiled, it allocates nothing. After an error no state has changed.
+    /// Once its program is compiled, it allocates nothing. Inputs that do not fit are refused before anything runs. A
+    /// micro-batch that faults, as on a label out of range, changes nothing, and the gradients accumulated for its
+    /// update are dropped; earlier updates stand, and so does what earlier micro-batches did to buffers.
     pub fn train(&mut self, io: &StepIo) -> Result<f64, Error> {
-        let (program, mut loss) = (self.training_program(io)?, LossBuffer::default());
-        program.training_step(io, &mut self.store, &mut loss)?.run()?;
-        program.loss(&loss)
+        let program = self.training_program(Mode::Training, io)?;
+        self.write(&program, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
+    }
+
+    /// As [`train`](Self::train), and also gives the model's outputs and the anchors, as [`infer_into`](Self::infer_into)
+    /// does. Unless an output mode says otherwise, they are those of the last micro-batch.
+    pub fn train_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
+        let program = self.training_program(Mode::TrainingWithOutputs, io)?;
+        self.write(&program, io, Some(outputs), |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
     }
 
     /// Computes the model's outputs.
@@ -63,60 +96,43 @@ impl Session {
         Ok(outputs)
     }
 
-    /// As [`infer`](Self::infer), but allocates nothing if `outputs` is from an earlier step on inputs of these shapes.
+    /// As [`infer`](Self::infer), but allocates nothing if `outputs` is the caller's own
+    /// [`OutputBuffers`](crate::OutputBuffers), or [`Outputs`] from an earlier step on inputs of these shapes.
     ///
-    /// After an error, what `outputs` holds is unspecified.
-    pub fn infer_into(&self, io: &StepIo, outputs: &mut Outputs) -> Result<(), Error> {
+    /// After a fault, what `outputs` holds is unspecified.
+    pub fn infer_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<(), Error> {
         let program = self.reading_program(Mode::Inference, io)?;
-        Ok(program.reading_step(io, &self.store, outputs, &mut LossBuffer::default())?.run()?)
+        self.read(&program, io, outputs, |step| step.run(io.timestamps())).map(drop)
     }
 
     /// Computes the model's outputs and its loss as in inference, changing no state. This is the step for validation.
     pub fn evaluate(&self, io: &StepIo) -> Result<Evaluation, Error> {
+        let mut outputs = Outputs::new();
+        Ok(Evaluation { loss: self.evaluate_into(io, &mut outputs)?, outputs })
+    }
+
+    /// As [`evaluate`](Self::evaluate), but gives the outputs as [`infer_into`](Self::infer_into) does. Returns the
+    /// mean of the micro-batches' losses.
+    pub fn evaluate_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
         let program = self.reading_program(Mode::Evaluation, io)?;
-        let (mut outputs, mut loss) = (Outputs::new(), LossBuffer::default());
-        program.reading_step(io, &self.store, &mut outputs, &mut loss)?.run()?;
-        Ok(Evaluation { loss: program.loss(&loss)?, outputs })
+        self.read(&program, io, outputs, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
     }
 
     /// Compiles the program for inputs of these types, unless it is cached, and tells its cost. Nothing runs.
     pub fn prepare(&mut self, mode: Mode, io: &StepIo) -> Result<Prepared, Error> {
-        let program = if mode == Mode::Training { self.training_program(io) } else { self.reading_program(mode, io) };
-        Ok(program?.cost.clone())
+        Ok(self.program(mode, io)?.cost.clone())
     }
 
     /// Runs one real step, which in training updates the weights, and returns its ops in order with their times.
+    ///
+    /// Each time is the total over the micro-batches. The ops of an update that follows accumulation come last.
     pub fn profile(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
-        let (mut outputs, mut loss) = (Outputs::new(), LossBuffer::default());
-        let program;
-        let step = if mode == Mode::Training {
-            program = self.training_program(io)?;
-            program.training_step(io, &mut self.store, &mut loss)?
-        } else {
-            program = self.reading_program(mode, io)?;
-            program.reading_step(io, &self.store, &mut outputs, &mut loss)?
+        let (program, outputs) = (self.program(mode, io)?, &mut Outputs::new());
+        let times = match mode.trains() {
+            true => self.write(&program, io, Some(outputs), |step| step.run_timed(io.timestamps()))?,
+            false => self.read(&program, io, outputs, |step| step.run_timed(io.timestamps()))?,
         };
-        let sets = program.executable.program().sets().iter();
-        Ok(sets.zip(step.run_timed()?).map(|(set, time)| OpProfile::new(set, time)).collect())
-    }
-
-    /// The weights and buffers as they are now, in the model's order.
-    ///
-    /// They are not copied unless they are still held when the next training step changes them.
-    pub fn weights(&self) -> Weights {
-        self.store.weights().map(|(name, value)| (name, value.clone())).collect()
-    }
-
-    /// The weight or buffer called `name`.
-    pub fn weight(&self, name: &str) -> Result<&Tensor, Error> {
-        Ok(self.store.weight(name)?)
-    }
-
-    /// Replaces the weights and buffers that `weights` names, and keeps the others and the optimizer's state.
-    ///
-    /// Nothing is compiled again. After an error nothing has changed.
-    pub fn set_weights(&mut self, weights: &Weights) -> Result<(), Error> {
-        self.store.set_weights(weights)
+        Ok(program.sets().zip(times).map(|(set, time)| OpProfile::new(set, time)).collect())
     }
 
     /// The options that it was built with.
@@ -134,39 +150,73 @@ impl Session {
         self.programs.len()
     }
 
+    /// Binds a step that only reads the state, and has `run` run it.
+    #[inline]
+    fn read<T>(
+        &self,
+        program: &Compiled,
+        io: &StepIo,
+        outputs: &mut impl Destination,
+        run: impl FnOnce(Iterations) -> Result<T, EngineError>,
+    ) -> Result<T, Error> {
+        let mut step = program.begin()?;
+        program.connect(&mut step, io, Some(outputs), &self.randomness)?;
+        program.read_state(&mut step, &self.store)?;
+        Ok(run(step)?)
+    }
+
+    /// Binds a step that updates the state, and has `run` run it.
+    #[inline]
+    fn write<T>(
+        &mut self,
+        program: &Compiled,
+        io: &StepIo,
+        outputs: Option<&mut impl Destination>,
+        run: impl FnOnce(Iterations) -> Result<T, EngineError>,
+    ) -> Result<T, Error> {
+        let mut step = program.begin()?;
+        program.connect(&mut step, io, outputs, &self.randomness)?;
+        program.write_state(&mut step, &mut self.store)?;
+        Ok(run(step).inspect_err(|_| program.discard_gradients(&mut self.store))?)
+    }
+
+    pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
+        if mode.trains() { self.training_program(mode, io) } else { self.reading_program(mode, io) }
+    }
+
     /// The program for inference or evaluation. No lock is held while it compiles, so other threads' steps go on.
     fn reading_program(&self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
         let task =
             if mode == Mode::Inference { &self.inference } else { self.evaluation.as_ref().ok_or(Error::NoLoss)? };
-        cached(&self.programs, task, io, |types, graph, start| {
-            Compiled::new(mode, types, graph, &self.store, &self.device, start)
+        cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
+            Compiled::new(task, types, graphs, &self.store, &self.device, start)
         })
     }
 
     /// The program for training. The first to be compiled brings the optimizer's state into being.
-    fn training_program(&mut self, io: &StepIo) -> Result<Arc<Compiled>, Error> {
-        let task = self.training.as_ref().ok_or(Error::NoOptimizer)?;
-        cached(&self.programs, task, io, |types, graph, start| {
-            graph.states().try_for_each(|(_, state)| self.store.adopt(state))?;
-            Compiled::new(Mode::Training, types, graph, &self.store, &self.device, start)
+    fn training_program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
+        let task = if mode == Mode::Training { &self.training } else { &self.training_with_outputs };
+        let task = task.as_ref().ok_or(Error::NoOptimizer)?;
+        cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
+            task.check_buffer_updates(graphs, &self.options)?;
+            graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| self.store.adopt(state))?;
+            Compiled::new(task, types, graphs, &self.store, &self.device, start)
         })
     }
 }
 
-/// The cached program for `task` on `io`, or else the one that `finish` makes of the step's graph.
+/// The cached program for `task` on `io`, or else the one that `finish` makes of the step's graphs.
 fn cached(
     programs: &Cache<Compiled>,
+    compilations: &Compilations,
     task: &Task,
     io: &StepIo,
-    finish: impl FnOnce(Vec<TensorType>, &Graph, Instant) -> Result<Compiled, Error>,
+    finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<Compiled, Error>,
 ) -> Result<Arc<Compiled>, Error> {
     task.check_names(io)?;
     let is_wanted = |program: &Compiled| program.mode == task.mode && task.has_types(io, &program.input_types);
     if let Some(program) = programs.get(is_wanted) {
         return Ok(program);
     }
-    let (start, types) = (Instant::now(), task.input_types(io)?);
-    let _span = tracing::info_span!("compile", mode = ?task.mode, inputs = ?types).entered();
-    let graph = task.step_graph(&types)?;
-    Ok(programs.insert(finish(types, &graph, start)?, is_wanted))
+    Ok(programs.insert(compilations.compile(task, task.input_types(io)?, finish)?, is_wanted))
 }

@@ -1,20 +1,26 @@
 //! The one copy of the weights, buffers and optimizer state, which every program of a session shares.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use poptorch_ir::{Role, State};
 
-use crate::{Error, GraphError, Tensor, Weights};
+use crate::{Error, GraphError, Tensor, TensorType, Weights};
 
 /// Tensors are only ever added at the end, so programs can know them by position.
 #[derive(Debug, Default)]
 pub(crate) struct Store {
     tensors: IndexMap<String, (Role, Tensor)>,
+    /// By position, the buffers of all replicas but the first, one after another.
+    copies: BTreeMap<usize, Tensor>,
 }
 
 impl Store {
     /// Adds `state` at its first value, unless it is here already.
     pub(crate) fn adopt(&mut self, state: &State) -> Result<(), Error> {
         match self.tensors.get(&state.name) {
+            // Each step has a value of its own.
+            _ if state.role == Role::Random => {}
             Some((role, value)) if *role == state.role && *value.ty() == state.ty => {}
             Some(_) => return Err(GraphError::DuplicateName { name: state.name.clone() }.into()),
             None => _ = self.tensors.insert(state.name.clone(), (state.role, state.value()?)),
@@ -42,6 +48,25 @@ impl Store {
         self.tensors.values_mut().map(|(_, value)| value)
     }
 
+    /// Gives each of the other `replicas` its own copy of the tensor at `position`, unless they have one.
+    pub(crate) fn replicate(&mut self, position: usize, replicas: usize) -> Result<(), Error> {
+        if !self.copies.contains_key(&position) {
+            let first = &self.tensors[position].1;
+            let mut copies = Tensor::zeros(TensorType::new(first.dtype(), [replicas - 1, first.shape().elements()]))?;
+            let each = copies.bytes_mut().chunks_exact_mut(first.bytes().len().max(1));
+            each.for_each(|copy| copy.copy_from_slice(first.bytes()));
+            self.copies.insert(position, copies);
+        }
+        Ok(())
+    }
+
+    /// The tensors, and the other replicas' copies with their positions, both in order.
+    pub(crate) fn values_and_copies_mut(
+        &mut self,
+    ) -> (impl Iterator<Item = &mut Tensor>, impl Iterator<Item = (usize, &mut Tensor)>) {
+        (self.tensors.values_mut().map(|(_, value)| value), self.copies.iter_mut().map(|(&at, copies)| (at, copies)))
+    }
+
     /// The model's own state: all but the optimizer's.
     pub(crate) fn weights(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         let own = self.tensors.iter().filter(|(_, (role, _))| *role != Role::Optimizer);
@@ -63,6 +88,7 @@ impl Store {
             }
         }
         weights.iter().for_each(|(name, value)| self.tensors[name].1 = value.clone());
+        self.copies.retain(|&at, _| self.tensors.get_index(at).is_some_and(|(name, _)| weights.get(name).is_none()));
         Ok(())
     }
 }

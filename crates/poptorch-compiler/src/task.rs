@@ -1,8 +1,14 @@
 //! What each mode computes, whatever the shapes.
 
-use poptorch_passes::Pipeline;
+use poptorch_hostio::{Batching, synthetic_input};
+use poptorch_ir::Role;
+use poptorch_options::{MeanStrategy, Reduction, SyntheticData};
+use poptorch_passes::{Accumulation, Pipeline};
 
-use crate::{Error, Fusion, Graph, GraphError, Input, Optimizer, Options, StepIo, TensorType};
+use crate::anchor::Returns;
+use crate::state::Store;
+use crate::weights::with_constant_weights;
+use crate::{Error, Fusion, Graph, GraphError, Input, Optimizer, Options, Returned, StepIo, Tensor, TensorType};
 
 /// What a step does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,48 +20,101 @@ pub enum Mode {
     Evaluation,
     /// Gives the loss and updates the weights, as [`Session::train`](crate::Session::train) does.
     Training,
+    /// Also gives the outputs and every anchor, as [`Session::train_into`](crate::Session::train_into) does.
+    TrainingWithOutputs,
+}
+
+impl Mode {
+    pub(crate) fn trains(self) -> bool {
+        matches!(self, Self::Training | Self::TrainingWithOutputs)
+    }
 }
 
 /// The model as one mode sees it.
 #[derive(Debug)]
 pub(crate) struct Task {
     pub(crate) mode: Mode,
-    graph: Graph,
-    pipeline: Pipeline,
+    pub(crate) graph: Graph,
+    pub(crate) pipeline: Pipeline,
+    pub(crate) batching: Batching,
+    /// Absent if each micro-batch updates the weights itself, or nothing does.
+    accumulation: Option<Accumulation>,
     /// The inputs that the results depend on. Their types decide which program runs.
     pub(crate) inputs: Vec<Input>,
     /// The names of the model's other inputs, which may be given but are not looked at.
     spare_inputs: Vec<String>,
+    /// In the model's order.
+    pub(crate) outputs: Vec<(String, Source)>,
+    /// With its seed.
+    synthetic: (SyntheticData, u64),
+}
+
+/// Where an output comes from.
+#[derive(Debug)]
+pub(crate) enum Source {
+    Program(Returned),
+    /// A constant that is merely returned is no part of the program, and is always one chunk.
+    Host(Tensor),
+}
+
+/// The scheduled primitives of a step.
+#[derive(Clone, Debug)]
+pub(crate) struct StepGraphs {
+    pub(crate) micro_batch: Graph,
+    /// What runs after each device iteration, if gradients are accumulated.
+    pub(crate) update: Option<Graph>,
+}
+
+/// What every task of a session is made from.
+pub(crate) struct Setting<'a> {
+    pub(crate) model: &'a Graph,
+    pub(crate) returns: &'a Returns,
+    pub(crate) optimizer: Option<&'a Optimizer>,
+    pub(crate) options: &'a Options,
+    pub(crate) store: &'a Store,
 }
 
 impl Task {
-    pub(crate) fn inference(mut graph: Graph, options: &Options) -> Self {
-        graph.clear_loss();
-        graph.clear_updates();
-        Self::new(Mode::Inference, graph, Pipeline::inference(), options)
-    }
+    pub(crate) fn new(mode: Mode, setting: &Setting) -> Result<Self, Error> {
+        let Setting { returns, options, .. } = *setting;
+        let mut graph = graph_for(mode, setting);
+        let accumulated = if mode.trains() { options.gradient_accumulation() } else { 1 };
+        let batching = Batching::new(options.device_iterations(), accumulated, options.replication_factor())?;
+        let batching = batching.with_input_groups(options.input_group_size(), options.input_grouping())?;
+        let outputs = sources(mode, &graph, setting, &batching)?;
+        graph.retain_outputs(|name| {
+            outputs.iter().any(|output| matches!(output, (known, Source::Program(_)) if known == name))
+        });
 
-    pub(crate) fn evaluation(mut graph: Graph, options: &Options) -> Self {
-        graph.clear_updates();
-        Self::new(Mode::Evaluation, graph, Pipeline::inference(), options)
-    }
-
-    pub(crate) fn training(mut graph: Graph, optimizer: &Optimizer, options: &Options) -> Self {
-        graph.retain_outputs(|_| false);
-        Self::new(Mode::Training, graph, Pipeline::training(optimizer), options)
-    }
-
-    fn new(mode: Mode, graph: Graph, pipeline: Pipeline, options: &Options) -> Self {
+        let mut pipeline =
+            setting.optimizer.filter(|_| mode.trains()).map_or_else(Pipeline::inference, Pipeline::training);
+        if mode.trains() {
+            let anchored = graph.outputs().filter_map(|(name, _)| Some((name, returns.anchored(name)?)));
+            pipeline = anchored.fold(pipeline, |pipeline, (name, anchored)| pipeline.with_anchor(name, anchored));
+        } else {
+            graph = with_constant_weights(graph, setting.store, options)?;
+        }
         let pipeline = if options.fusion() == Fusion::Disabled { pipeline.without_fusion() } else { pipeline };
+        let pipeline = pipeline.with_precision(crate::random::precision(options));
+
         let is_needed = graph.ancestors(graph.results());
         let (needed, spare): (Vec<_>, Vec<_>) =
             graph.inputs().partition(|(id, _)| is_needed[graph.producer(*id).index()]);
-        let inputs = needed.into_iter().map(|(_, input)| input.clone()).collect();
-        let spare_inputs = spare.into_iter().map(|(_, input)| input.name.clone()).collect();
-        Self { mode, graph, pipeline, inputs, spare_inputs }
+        Ok(Self {
+            mode,
+            pipeline,
+            batching,
+            accumulation: accumulation(&batching, options).filter(|_| mode.trains()),
+            inputs: needed.into_iter().map(|(_, input)| input.clone()).collect(),
+            spare_inputs: spare.into_iter().map(|(_, input)| input.name.clone()).collect(),
+            outputs,
+            synthetic: (options.synthetic_data(), options.random_seed()),
+            graph,
+        })
     }
 
     /// Refuses an input that the model does not have.
+    #[inline]
     pub(crate) fn check_names(&self, io: &StepIo) -> Result<(), GraphError> {
         let known = || self.inputs.iter().map(|input| &input.name).chain(&self.spare_inputs).map(String::as_str);
         match io.inputs().find(|(name, _)| known().all(|known| known != *name)) {
@@ -64,21 +123,114 @@ impl Task {
         }
     }
 
-    /// The type in `io` of each input that is needed.
-    pub(crate) fn input_types(&self, io: &StepIo) -> Result<Vec<TensorType>, GraphError> {
-        self.inputs.iter().map(|input| Ok(io.get(&input.name).ok_or_else(|| input.missing())?.ty())).collect()
+    /// The type in `io`, for the whole step, of each input that is needed.
+    pub(crate) fn input_types(&self, io: &StepIo) -> Result<Vec<TensorType>, Error> {
+        let ty = |input: &Input| match (io.get(&input.name), input.fixed_type()) {
+            (Some(given), _) => Ok(given.ty()),
+            (None, Some(fixed)) if self.is_synthetic() => Ok(self.batching.input_type(&fixed)?),
+            (None, _) => Err(input.missing().into()),
+        };
+        self.inputs.iter().map(ty).collect()
     }
 
     /// Whether `io` has each input that is needed, with these `types`. It allocates nothing.
+    #[inline]
     pub(crate) fn has_types(&self, io: &StepIo, types: &[TensorType]) -> bool {
-        self.inputs.iter().zip(types).all(|(input, ty)| {
-            io.get(&input.name).is_some_and(|given| given.dtype() == ty.dtype && *given.shape() == *ty.shape)
+        self.inputs.iter().zip(types).all(|(input, ty)| match io.get(&input.name) {
+            Some(given) => given.has_type(ty),
+            None => self.is_synthetic() && input.dims.iter().all(|dim| dim.size().is_some()),
         })
     }
 
-    /// The scheduled primitives of a step on inputs of these `types`.
-    pub(crate) fn step_graph(&self, types: &[TensorType]) -> Result<Graph, Error> {
-        let inputs: Vec<_> = self.inputs.iter().map(|input| input.name.as_str()).zip(types.iter().cloned()).collect();
-        Ok(self.pipeline.run(&self.graph, &inputs)?)
+    /// The graphs of a step whose whole inputs have these `types`. `pipeline` is its own, watched or not.
+    pub(crate) fn step_graphs(&self, pipeline: &Pipeline, types: &[TensorType]) -> Result<StepGraphs, Error> {
+        let mut inputs = Vec::with_capacity(types.len());
+        for (Input { name, dims, .. }, ty) in self.inputs.iter().zip(types) {
+            inputs.push((name.as_str(), self.batching.input_chunk_type(name, ty, dims.len())?));
+        }
+        let Some(accumulation) = self.accumulation else {
+            return Ok(StepGraphs { micro_batch: pipeline.run(&self.graph, &inputs)?, update: None });
+        };
+        let (micro_batch, update) = pipeline.run_accumulating(&self.graph, &inputs, accumulation)?;
+        Ok(StepGraphs { micro_batch, update: Some(update) })
+    }
+
+    /// Refuses a step that would leave replicas with different buffers, unless `options` allow that.
+    pub(crate) fn check_buffer_updates(&self, graphs: &StepGraphs, options: &Options) -> Result<(), Error> {
+        let mut updated = graphs.micro_batch.updates().filter_map(|(state, _)| graphs.micro_batch.state(state));
+        match updated.find(|state| state.role == Role::Buffer) {
+            Some(buffer) if self.batching.input_groups() > 1 && options.broadcast_buffers() => {
+                Err(Error::BroadcastBuffers { name: buffer.name.clone() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// What every micro-batch reads in place of the caller's input `name`, if data is synthetic.
+    pub(crate) fn synthetic_input(&self, name: &str, ty: &TensorType) -> Result<Option<Tensor>, Error> {
+        Ok(synthetic_input(self.synthetic.0, self.synthetic.1, name, ty)?)
+    }
+
+    fn is_synthetic(&self) -> bool {
+        self.synthetic.0 != SyntheticData::Off
+    }
+}
+
+impl StepGraphs {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Graph> {
+        [&self.micro_batch].into_iter().chain(&self.update)
+    }
+}
+
+/// The model with the results that `mode` has.
+fn graph_for(mode: Mode, Setting { model, returns, .. }: &Setting) -> Graph {
+    let mut graph = (*model).clone();
+    if mode.trains() {
+        graph.retain_outputs(|_| mode == Mode::TrainingWithOutputs);
+        return graph;
+    }
+    graph.clear_updates();
+    graph.retain_outputs(|name| returns.anchored(name).is_none());
+    if mode == Mode::Inference {
+        graph.clear_loss();
+        // An anchor on the way to the loss must not make inference ask for the labels.
+        let outputs = model.outputs().filter(|(name, _)| !returns.is_anchor(name)).map(|(_, tensor)| tensor);
+        let (for_outputs, for_loss) = (model.ancestors(outputs), model.ancestors(model.loss()));
+        let nodes = model.inputs().map(|(input, _)| model.producer(input).index());
+        let labels: Vec<_> = nodes.filter(|&node| for_loss[node] && !for_outputs[node]).collect();
+        let needs_labels = |tensor| {
+            let needed = model.ancestors([tensor]);
+            labels.iter().any(|&node| needed[node])
+        };
+        let dropped: Vec<_> =
+            model.outputs().filter(|&(name, tensor)| returns.is_anchor(name) && needs_labels(tensor)).collect();
+        graph.retain_outputs(|name| dropped.iter().all(|(known, _)| *known != name));
+    }
+    graph
+}
+
+fn sources(mode: Mode, graph: &Graph, setting: &Setting, batching: &Batching) -> Result<Vec<(String, Source)>, Error> {
+    let Setting { returns, options, .. } = *setting;
+    let usual = match options.output_mode() {
+        Some(usual) => Returned::new(usual, options.output_return_period()),
+        None if mode.trains() => Returned::Final,
+        None => Returned::All,
+    };
+    let source = |(name, tensor): (&str, _)| {
+        let returned = returns.mode(name).unwrap_or(usual);
+        batching.output_chunks(name, returned)?;
+        let constant = graph.constant(tensor).filter(|_| returns.anchored(name).is_none());
+        Ok((name.into(), constant.cloned().map_or(Source::Program(returned), Source::Host)))
+    };
+    graph.outputs().map(source).collect()
+}
+
+/// Replicas take turns on one copy of the weights, so their gradients are accumulated like further micro-batches.
+fn accumulation(batching: &Batching, options: &Options) -> Option<Accumulation> {
+    match (batching.accumulation() * batching.replicas(), options.reduction(), options.mean_strategy()) {
+        (1, ..) => None,
+        (_, Reduction::Mean, MeanStrategy::Running) => Some(Accumulation::RunningMean),
+        (count, Reduction::Mean, _) => Some(Accumulation::Mean(count)),
+        _ => Some(Accumulation::Sum),
     }
 }

@@ -1,3 +1,4 @@
+use poptorch_hostio::StreamError;
 use poptorch_kernels::KernelError;
 use poptorch_primitive::Fault;
 
@@ -22,6 +23,8 @@ pub enum EngineError {
     Unbound { variable: String },
     #[error("variable {index} takes no buffer; bind only this program's inputs, outputs, loss and state")]
     NotExternal { index: usize },
+    #[error(transparent)]
+    Stream(#[from] Box<StreamError>),
     /// The compute sets before the one at fault have run, and none after it.
     #[error("`{label}`: {fault}")]
     Fault { label: String, fault: Fault },

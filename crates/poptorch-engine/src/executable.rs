@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use poptorch_kernels::{Cpu, Kernel};
-use poptorch_program::{Block, ComputeSet, Program, Storage};
+use poptorch_program::{Block, ComputeSet, Program, Storage, VariableId};
 
 use crate::team::Team;
 use crate::workspace::{MemoryMap, Workspace};
@@ -16,6 +16,7 @@ pub struct Executable {
     /// For each variable, what it asks of the caller, if anything.
     pub(crate) ports: Vec<Option<Port>>,
     pub(crate) port_count: usize,
+    pub(crate) loss: Option<VariableId>,
     /// Absent if no set has blocks to share, so that a small step wakes nobody.
     pub(crate) team: Option<Arc<Team>>,
     pub(crate) memory: MemoryMap,
@@ -50,7 +51,8 @@ impl Executable {
         let memory = MemoryMap::new(&program, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
         let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
         let ports = ports(&program);
-        Ok(Self { port_count: ports.iter().flatten().count(), ports, program, sets, team, memory, idle })
+        let loss = program.variables().find(|(_, variable)| variable.storage == Storage::Loss).map(|(id, _)| id);
+        Ok(Self { port_count: ports.iter().flatten().count(), ports, loss, program, sets, team, memory, idle })
     }
 
     /// The program that it runs.

@@ -2,7 +2,8 @@
 //!
 //! An [`Engine`] keeps the threads. It loads a program as an [`Executable`], in which kernels are bound and every
 //! scratch variable has its place in one arena; a [`Step`] then lends it the other buffers and runs it, allocating
-//! nothing. This crate knows nothing of graphs, or of what a program computes.
+//! nothing. [`Iterations`] repeats a step over the micro-batches of larger buffers. This crate knows nothing of graphs,
+//! or of what a program computes.
 //!
 //! ```
 //! use std::num::NonZeroUsize;
@@ -37,14 +38,17 @@ mod engine;
 mod error;
 mod executable;
 mod float_mode;
+mod iterations;
 mod pages;
 mod plan;
 mod run;
 mod step;
+mod stream;
 mod team;
 mod workspace;
 
 pub use engine::Engine;
 pub use error::EngineError;
 pub use executable::Executable;
+pub use iterations::Iterations;
 pub use step::Step;

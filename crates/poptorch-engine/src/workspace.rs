@@ -2,14 +2,18 @@
 
 use std::ptr;
 
-use poptorch_program::{ComputeSet, Program, Storage};
+use poptorch_program::{ComputeSet, Program, Storage, VariableId};
 
 use crate::EngineError;
 use crate::pages::Pages;
 use crate::plan::{ALIGNMENT, Need, Plan, plan};
+use crate::stream::Stream;
 
 /// Prefetchers stop at a page's edge, so threads that keep to their own pages never pull at each other's lines.
 const PAGE: usize = 4096;
+
+/// Enough for most models, so that not even their first step allocates.
+const STREAMS: usize = 16;
 
 /// Where everything lies in a workspace: the arena, then a locker for each thread.
 #[derive(Debug)]
@@ -54,6 +58,10 @@ pub(crate) struct Workspace {
     pub(crate) operands: Vec<*mut u8>,
     /// For each variable, whether the present step has bound it.
     pub(crate) is_bound: Vec<bool>,
+    /// Those of the present step, if it iterates.
+    pub(crate) streams: Vec<Stream>,
+    /// Room for a chunk of each variable that has ever needed it.
+    pub(crate) staging: Vec<(VariableId, Pages)>,
 }
 
 // SAFETY: it owns its pages, and its other pointers are followed only by a step that borrows what they point to.
@@ -76,7 +84,8 @@ impl Workspace {
             Storage::Constant(value) => value.bytes().as_ptr().cast_mut(),
             _ => ptr::null_mut(),
         });
-        Ok(Self { operands: operands.collect(), is_bound: vec![false; program.variables().len()], pages })
+        let (is_bound, streams) = (vec![false; program.variables().len()], Vec::with_capacity(STREAMS));
+        Ok(Self { operands: operands.collect(), is_bound, streams, staging: Vec::new(), pages })
     }
 
     /// `memory` is the map from which this workspace was made.

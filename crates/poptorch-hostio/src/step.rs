@@ -1,22 +1,21 @@
-use poptorch_tensor::TensorView;
+use crate::table::Table;
+use crate::{Buffer, Timestamps};
 
 /// The number of inputs that are held without allocating.
 const INLINE: usize = 8;
-
-type Named<'a> = (&'a str, TensorView<'a>);
 
 /// The inputs of a step, by name. It borrows them, and the step reads them where they are.
 ///
 /// Making one with up to eight inputs allocates nothing, and neither does replacing an input.
 #[derive(Clone, Debug, Default)]
 pub struct StepIo<'a> {
-    // Not a `SmallVec`, which would make the lifetime invariant.
-    first: [Option<Named<'a>>; INLINE],
-    rest: Vec<Named<'a>>,
+    inputs: Table<'a, Buffer<'a>, INLINE>,
+    timestamps: Option<&'a Timestamps>,
 }
 
 impl<'a> StepIo<'a> {
     /// No inputs yet.
+    #[inline]
     pub fn new() -> Self {
         Self::default()
     }
@@ -24,37 +23,42 @@ impl<'a> StepIo<'a> {
     /// These inputs and one more, as by [`set`](Self::set).
     #[must_use]
     #[inline]
-    pub fn input(mut self, name: &'a str, tensor: impl Into<TensorView<'a>>) -> Self {
+    pub fn input(mut self, name: &'a str, tensor: impl Into<Buffer<'a>>) -> Self {
         self.set(name, tensor);
         self
     }
 
+    /// Has the step record its transfers in `timestamps`, in place of what that holds.
+    #[must_use]
+    pub fn timed(self, timestamps: &'a Timestamps) -> Self {
+        Self { timestamps: Some(timestamps), ..self }
+    }
+
     /// Gives the input `name`, in place of any that was given under that name before.
-    pub fn set(&mut self, name: &'a str, tensor: impl Into<TensorView<'a>>) {
-        let named = (name, tensor.into());
-        if let Some(slot) = self.first.iter_mut().find(|slot| slot.is_none_or(|(known, _)| known == name)) {
-            *slot = Some(named);
-        } else if let Some(slot) = self.rest.iter_mut().find(|(known, _)| *known == name) {
-            *slot = named;
-        } else {
-            self.rest.push(named);
-        }
+    #[inline]
+    pub fn set(&mut self, name: &'a str, tensor: impl Into<Buffer<'a>>) {
+        self.inputs.set(name, tensor.into());
     }
 
     /// The input called `name`.
     #[inline]
-    pub fn get(&self, name: &str) -> Option<TensorView<'a>> {
-        self.inputs().find(|(known, _)| *known == name).map(|(_, tensor)| tensor)
+    pub fn get(&self, name: &str) -> Option<Buffer<'a>> {
+        self.inputs.get(name).copied()
     }
 
     /// The inputs, in the order in which they were first given.
     #[inline]
-    pub fn inputs(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + '_ {
-        self.first.iter().map_while(|slot| *slot).chain(self.rest.iter().copied())
+    pub fn inputs(&self) -> impl Iterator<Item = (&'a str, Buffer<'a>)> + '_ {
+        self.inputs.iter().map(|(name, buffer)| (name, *buffer))
+    }
+
+    /// Where the step records its transfers, if it is [timed](Self::timed).
+    pub fn timestamps(&self) -> Option<&'a Timestamps> {
+        self.timestamps
     }
 }
 
-impl<'a, T: Into<TensorView<'a>>> FromIterator<(&'a str, T)> for StepIo<'a> {
+impl<'a, T: Into<Buffer<'a>>> FromIterator<(&'a str, T)> for StepIo<'a> {
     fn from_iter<I: IntoIterator<Item = (&'a str, T)>>(inputs: I) -> Self {
         let mut io = Self::new();
         inputs.into_iter().for_each(|(name, tensor)| io.set(name, tensor));

@@ -175,6 +175,19 @@ impl LossScale<'_> {
         Ok(builder.map(&[gradient, rest], &[(part * factor).cast(dtype)])?[0])
     }
 
+    /// `gradient`, which has the whole scale, without it.
+    ///
+    /// # Panics
+    /// If it has no type.
+    pub fn remove(&self, builder: &mut Builder, gradient: TensorId) -> Result<TensorId, GraphError> {
+        let dtype = ty(builder.graph(), gradient).dtype;
+        let seed = crate::emit::to_scalar(builder, self.seed)?;
+        let operands: Vec<_> = [gradient, seed].into_iter().chain(self.rest).collect();
+        let term = |arg| Term::arg(arg).cast(working_type(dtype));
+        let unscaled = (1..operands.len()).fold(term(0), |gradient, factor| gradient / term(factor));
+        Ok(builder.map(&operands, &[unscaled.cast(dtype)])?[0])
+    }
+
     /// The gradients that [`track`](Self::track) wants to see, if the scale adapts.
     pub fn tracked(&self) -> Option<TrackedGradients> {
         self.optimizer.automatic.as_ref().map(|settings| settings.tracked)

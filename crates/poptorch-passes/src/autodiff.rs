@@ -5,17 +5,19 @@ use poptorch_optim::Optimizer;
 use poptorch_primitive::Term;
 
 use crate::PassError;
+use crate::anchors::replace_outputs;
 use crate::loss_scale::Scaling;
 use crate::query::ty;
 
 /// The graph with its backward pass, and in it each weight that the loss reaches, paired with its gradient. All
-/// gradients carry the loss scale of `optimizer`.
+/// gradients carry the loss scale of `optimizer`, except that the `anchored` outputs become their own, unscaled.
 pub(crate) fn differentiate(
     graph: &Graph,
     optimizer: Option<&Optimizer>,
+    anchored: &[(String, TensorId)],
 ) -> Result<(Graph, Vec<(TensorId, TensorId)>), PassError> {
     let loss = graph.loss().ok_or(PassError::NoLoss)?;
-    let varies = varying_tensors(graph);
+    let varies = varying_tensors(graph, anchored);
     let mut rewriter = Rewriter::new(graph);
     graph.nodes().for_each(|(id, _)| rewriter.copy(id));
 
@@ -38,15 +40,27 @@ pub(crate) fn differentiate(
             });
         }
     }
+    let mut returned = Vec::with_capacity(anchored.len());
+    for (anchor, tensor) in anchored {
+        // What a constant feeds may have been folded, and would be missing from its gradient.
+        let gradient = gradients[tensor.index()].filter(|_| graph.constant(*tensor).is_none());
+        let none = || PassError::NoGradient { anchor: anchor.clone(), tensor: graph.describe(*tensor) };
+        let builder = rewriter.builder_for(graph.producer(*tensor));
+        returned.push((anchor.clone(), scaling.remove(builder, *tensor, gradient.ok_or_else(none)?)?));
+    }
     scaling.end(rewriter.builder_for(graph.producer(loss)))?;
 
+    let weights = graph.states().filter(|(_, state)| state.role == Role::Weight);
     let trained: Vec<_> =
-        graph.states().filter_map(|(state, _)| Some((rewriter.get(state), gradients[state.index()]?))).collect();
-    if trained.is_empty() { Err(PassError::NothingToTrain) } else { Ok((rewriter.finish()?, trained)) }
+        weights.filter_map(|(state, _)| Some((rewriter.get(state), gradients[state.index()]?))).collect();
+    if trained.is_empty() {
+        return Err(PassError::NothingToTrain);
+    }
+    Ok((replace_outputs(rewriter.finish()?, &returned)?, trained))
 }
 
-/// For each tensor, whether a path of floats leads to it from a weight.
-fn varying_tensors(graph: &Graph) -> Vec<bool> {
+/// For each tensor, whether a path of floats leads to it from a weight or an `anchored` tensor.
+fn varying_tensors(graph: &Graph, anchored: &[(String, TensorId)]) -> Vec<bool> {
     let mut varies = vec![false; graph.tensor_count()];
     for (_, node) in graph.nodes() {
         let follows_weight = match node.kind() {
@@ -55,7 +69,8 @@ fn varying_tensors(graph: &Graph) -> Vec<bool> {
             _ => node.inputs().iter().any(|input| varies[input.index()]),
         };
         for &output in node.outputs() {
-            varies[output.index()] = follows_weight && ty(graph, output).dtype.is_float();
+            let is_anchored = anchored.iter().any(|&(_, tensor)| tensor == output);
+            varies[output.index()] = (follows_weight || is_anchored) && ty(graph, output).dtype.is_float();
         }
     }
     varies

@@ -14,6 +14,20 @@ pub enum PassError {
          check that the model has float weights, and that not all of them are frozen or detached"
     )]
     NothingToTrain,
+    #[error("gradients are accumulated only in training; give an optimizer, or set `gradient_accumulation` to 1")]
+    AccumulationInInference,
+    #[error(
+        "anchor `{anchor}` asks for the gradient of {tensor}, which has none; \
+         anchor a float that is not a constant, and that the loss depends on other than through a detach"
+    )]
+    NoGradient { anchor: String, tensor: String },
+    #[error("anchor `{anchor}` asks for the new value of {tensor}, which a step does not change; anchor its value")]
+    NotUpdated { anchor: String, tensor: String },
+    #[error(
+        "anchor `{anchor}` asks for a new value in every micro-batch, but accumulation and replicas update the \
+         weights less often; read the session's weights after the step"
+    )]
+    UpdatedWhileAccumulating { anchor: String },
     #[error("{op} fails on its constant operands: {problem}")]
     Fold { op: String, problem: Box<PrimitiveError> },
     #[error("after the pass `{pass}`, {problem}")]

@@ -23,24 +23,35 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod accumulate;
+mod anchors;
 mod autodiff;
 mod batch_norm;
 mod common;
 mod dead;
 mod defer;
 mod error;
+mod float_checks;
 mod fold;
 mod fuse;
 mod loss_scale;
 mod order;
 mod pipeline;
 mod pool_grad;
+mod precision;
 mod query;
 mod reshapes;
 mod schedule;
+mod stochastic;
 #[cfg(test)]
 mod testing;
 mod views;
+mod watch;
+mod widen;
 
+pub use accumulate::Accumulation;
+pub use anchors::Anchored;
 pub use error::PassError;
 pub use pipeline::Pipeline;
+pub use precision::Precision;
+pub use watch::Stage;

@@ -56,6 +56,22 @@ impl<'a> Scaling<'a> {
         Ok(gradient)
     }
 
+    /// `gradient`, which is that of the forward graph's `tensor`, as it would be with no scale.
+    pub(crate) fn remove(
+        &self,
+        builder: &mut Builder,
+        tensor: TensorId,
+        gradient: TensorId,
+    ) -> Result<TensorId, GraphError> {
+        let Some(scale) = &self.scale else { return Ok(gradient) };
+        if tensor == self.loss {
+            // Its gradient is the seed, which may hold only part of the scale.
+            let one = poptorch_primitive::Term::constant(ty(self.forward, tensor).dtype, 1.0);
+            return Ok(builder.map(&[gradient], &[one])?[0]);
+        }
+        scale.remove(builder, gradient)
+    }
+
     pub(crate) fn end(mut self, builder: &mut Builder) -> Result<(), GraphError> {
         self.tracked.sort_unstable();
         self.tracked.dedup();

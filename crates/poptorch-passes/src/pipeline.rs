@@ -1,10 +1,12 @@
 //! The passes, in order.
 
-use poptorch_ir::{Builder, Graph, GraphError};
+use std::sync::Arc;
+
+use poptorch_ir::{Builder, Graph, GraphError, TensorId};
 use poptorch_optim::Optimizer;
 use poptorch_tensor::TensorType;
 
-use crate::PassError;
+use crate::anchors::{outputs_of_kind, return_updated};
 use crate::autodiff::differentiate;
 use crate::batch_norm::use_batch_statistics;
 use crate::common::merge_common;
@@ -13,9 +15,12 @@ use crate::defer::defer_updates;
 use crate::fold::fold_constants;
 use crate::fuse::fuse;
 use crate::pool_grad::hoist_over_pool_grads;
+use crate::precision::Precision;
 use crate::reshapes::sink_reshapes;
 use crate::schedule::schedule;
 use crate::views::simplify_views;
+use crate::watch::{Stage, Watcher};
+use crate::{Accumulation, Anchored, PassError};
 
 /// Turns a model into the step that is run for one set of input shapes.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +28,9 @@ use crate::views::simplify_views;
 pub struct Pipeline {
     optimizer: Option<Optimizer>,
     fuses: bool,
+    precision: Precision,
+    watcher: Watcher,
+    anchors: Vec<(String, Anchored)>,
 }
 
 /// Runs one pass in a span of its name, and verifies its result in debug builds.
@@ -36,17 +44,41 @@ macro_rules! pass {
 impl Pipeline {
     /// For a step that gives the graph's outputs, and its loss if it has one, and changes no state.
     pub fn inference() -> Self {
-        Self { optimizer: None, fuses: true }
+        let (precision, watcher) = Default::default();
+        Self { optimizer: None, fuses: true, precision, watcher, anchors: Vec::new() }
     }
 
     /// For a step that also updates, by `optimizer`, every weight that the loss depends on.
     pub fn training(optimizer: &Optimizer) -> Self {
-        Self { optimizer: Some(optimizer.clone()), fuses: true }
+        Self { optimizer: Some(optimizer.clone()), ..Self::inference() }
     }
 
     /// Keeps every primitive apart, which is slower but easier to profile and debug.
     pub fn without_fusion(self) -> Self {
         Self { fuses: false, ..self }
+    }
+
+    /// Sets how the step rounds, and whether it checks its floats.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Makes a training step return, as its `output`, what is `anchored` on that output's tensor.
+    pub fn with_anchor(mut self, output: impl Into<String>, anchored: Anchored) -> Self {
+        self.anchors.push((output.into(), anchored));
+        self
+    }
+
+    /// Shows `watcher` the graph at each [`Stage`].
+    pub fn watched_by(self, watcher: impl Fn(Stage, &Graph) + Send + Sync + 'static) -> Self {
+        Self { watcher: Watcher(Some(Arc::new(watcher))), ..self }
+    }
+
+    /// The settings of its optimizer and anchors that are compiled into a step, by name.
+    pub fn program_settings(&self) -> Vec<(String, String)> {
+        let optimizer = self.optimizer.iter().flat_map(Optimizer::program_settings);
+        let anchors = self.anchors.iter().map(|(name, anchored)| (format!("anchor `{name}`"), format!("{anchored:?}")));
+        optimizer.map(|(name, value)| (format!("the optimizer's {name}"), value)).chain(anchors).collect()
     }
 
     /// The step for `inputs` of the given types: only inputs, state, constants and primitives, every tensor typed, in
@@ -60,19 +92,66 @@ impl Pipeline {
     pub fn run(&self, graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, PassError> {
         let _span = tracing::info_span!("passes").entered();
         let step = match &self.optimizer {
-            Some(optimizer) => training_step(graph, inputs, optimizer)?,
+            Some(optimizer) => {
+                let (mut builder, gradients) = self.backward(graph, inputs, optimizer)?;
+                let step = pass!("optimizer", optimizer.update(&mut builder, &gradients).map(|()| builder.finish()));
+                return_updated(step, &self.anchors)?
+            }
             None => inference_step(graph, inputs)?,
         };
+        self.watcher.show(if self.optimizer.is_some() { Stage::Differentiated } else { Stage::Specialised }, &step);
         self.optimise(step)
     }
 
+    /// As [`run`](Self::run), but for training on several micro-batches between updates.
+    ///
+    /// The first graph is one micro-batch, which adds each weight's gradient to the state `Accum___` and its name. The
+    /// second has no inputs; it updates the weights from that state, and zeroes it. A watcher sees only the first.
+    pub fn run_accumulating(
+        &self,
+        graph: &Graph,
+        inputs: &[(&str, TensorType)],
+        accumulation: Accumulation,
+    ) -> Result<(Graph, Graph), PassError> {
+        let _span = tracing::info_span!("passes").entered();
+        let optimizer = self.optimizer.as_ref().ok_or(PassError::AccumulationInInference)?;
+        if let Some((anchor, _)) = outputs_of_kind(graph, &self.anchors, Anchored::Updated).pop() {
+            return Err(PassError::UpdatedWhileAccumulating { anchor });
+        }
+        let (mut builder, gradients) = self.backward(graph, inputs, optimizer)?;
+        let update = pass!("optimizer", accumulation.split(&mut builder, &gradients, optimizer));
+        let micro_batch = verified("accumulate", builder.finish())?;
+        self.watcher.show(Stage::Differentiated, &micro_batch);
+        let unwatched = Self { watcher: Watcher::default(), ..self.clone() };
+        Ok((self.optimise(micro_batch)?, unwatched.optimise(update)?))
+    }
+
+    /// The forward and backward passes of `model`, and each weight that they reach with its gradient.
+    fn backward(
+        &self,
+        model: &Graph,
+        inputs: &[(&str, TensorType)],
+        optimizer: &Optimizer,
+    ) -> Result<(Builder, Vec<(TensorId, TensorId)>), PassError> {
+        let mut graph = pass!("remove_dead", remove_dead(&self.precision.for_training(model.clone())?));
+        graph = pass!("use_batch_statistics", use_batch_statistics(&graph));
+        graph = pass!("specialise", specialise(&graph, model, inputs));
+        self.watcher.show(Stage::Specialised, &graph);
+        let anchored = outputs_of_kind(&graph, &self.anchors, Anchored::Gradient);
+        let span = tracing::debug_span!("differentiate");
+        let (graph, gradients) = span.in_scope(|| differentiate(&graph, Some(optimizer), &anchored))?;
+        Ok((verified("differentiate", graph)?.into(), gradients))
+    }
+
     fn optimise(&self, mut graph: Graph) -> Result<Graph, PassError> {
-        graph = pass!("expand", graph.expand());
+        graph = pass!("expand", self.precision.expand(graph));
         graph = pass!("remove_dead", remove_dead(&graph));
         graph = pass!("fold_constants", fold_constants(&graph));
         graph = tidy(&graph)?;
         graph = pass!("simplify_views", simplify_views(&graph));
         graph = tidy(&graph)?;
+        graph = pass!("round", self.precision.round(graph));
+        self.watcher.show(Stage::Simplified, &graph);
         if self.fuses {
             graph = pass!("hoist_over_pool_grads", hoist_over_pool_grads(&graph));
             graph = pass!("sink_reshapes", sink_reshapes(&graph));
@@ -80,7 +159,10 @@ impl Pipeline {
             graph = pass!("fuse", fuse(&graph));
         }
         graph = pass!("defer_updates", defer_updates(&graph));
-        Ok(pass!("schedule", schedule(&graph)))
+        self.watcher.show(Stage::Unscheduled, &graph);
+        graph = pass!("schedule", schedule(&graph));
+        self.watcher.show(Stage::Scheduled, &graph);
+        Ok(graph)
     }
 }
 
@@ -89,15 +171,6 @@ fn inference_step(model: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph,
     graph.clear_updates();
     graph = pass!("remove_dead", remove_dead(&graph));
     Ok(pass!("specialise", specialise(&graph, model, inputs)))
-}
-
-fn training_step(model: &Graph, inputs: &[(&str, TensorType)], optimizer: &Optimizer) -> Result<Graph, PassError> {
-    let mut graph = pass!("remove_dead", remove_dead(model));
-    graph = pass!("use_batch_statistics", use_batch_statistics(&graph));
-    graph = pass!("specialise", specialise(&graph, model, inputs));
-    let (graph, gradients) = tracing::debug_span!("differentiate").in_scope(|| differentiate(&graph, Some(optimizer)))?;
-    let mut builder = Builder::from(verified("differentiate", graph)?);
-    Ok(pass!("optimizer", optimizer.update(&mut builder, &gradients).map(|()| builder.finish())))
 }
 
 /// `graph` for the `inputs` that it still has. A name that even the whole `model` lacks is a mistake.

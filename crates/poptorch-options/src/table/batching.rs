@@ -28,16 +28,16 @@ section! { "Batching and replication";
         "Lets inference treat the weights as constants.";
     "syntheticDataMode": Choice(0, &["Off", "Zeros", "RandomNormal", "RandomUniform"]), Is("Off"), Effect,
         "Feeds the model made-up data in place of the caller's.";
-    "replication_factor": POSITIVE, Is("1"), Later(&[]),
-        "The data-parallel replicas in this process.";
+    "replication_factor": POSITIVE, Is("1"), Effect,
+        "The data-parallel replicas in this process. On the CPU they take turns.";
     "enableReplicatedGraphs": Flag,
-        Derived("replication_factor > 1", |o| Value::Flag(o.replication_factor() > 1)), Later(&["true"]),
+        Derived("replication_factor > 1", |o| Value::Flag(o.replication_factor() > 1)), Effect,
         "Whether the model is replicated. It cannot be false when replication_factor is above 1.";
-    "input_group_size": POSITIVE, Is("1"), Later(&[]),
+    "input_group_size": POSITIVE, Is("1"), Effect,
         "The replicas that are fed the same input. It must divide replication_factor.";
-    "input_cgt": Choice(1, &["Consecutive", "Orthogonal"]), Is("Consecutive"), Later(&["Orthogonal"]),
+    "input_cgt": Choice(1, &["Consecutive", "Orthogonal"]), Is("Consecutive"), Effect,
         "Whether the replicas of an input group are neighbours, or a stride apart.";
-    "broadcast_buffers": Flag, Is("true"), Later(&["false"]),
+    "broadcast_buffers": Flag, Is("true"), Effect,
         "Whether all replicas must keep the same buffers.";
     "num_distributed_processes": POSITIVE, Is("1"), Later(&[]),
         "The processes that train together.";

@@ -83,6 +83,8 @@ fields! {
     "input_group_size" => input_group_size, with_input_group_size: usize;
     /// Which replicas those are.
     "input_cgt" => input_grouping, with_input_grouping: InputGrouping;
+    /// Whether training is refused if it would leave replicas with different buffers.
+    "broadcast_buffers" => broadcast_buffers, with_broadcast_buffers: bool;
 }
 
 impl Options {

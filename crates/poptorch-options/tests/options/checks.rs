@@ -54,7 +54,7 @@ fn only_what_can_be_honoured_is_accepted() {
         assert_eq!(options(settings).check(), Ok(()), "{settings}");
     }
     for settings in [
-        "replication_factor=2",
+        "num_distributed_processes=2",
         "ipu_id=0",
         "execution_mode=Phased",
         "location_weight=onChip=0,useIOTilesToLoad=0",

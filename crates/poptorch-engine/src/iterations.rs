@@ -1,0 +1,177 @@
+//! Many micro-batches in one step.
+
+use std::time::Duration;
+
+use poptorch_hostio::{Batching, Returned, Timestamps};
+use poptorch_program::VariableId;
+
+use crate::run::Crew;
+use crate::stream::{Flow, Stream};
+use crate::{EngineError, Step};
+
+/// A [`Step`] that runs once for each micro-batch, and optionally an update that runs after each device iteration.
+///
+/// Workers are hired once, state is bound once, and an iteration allocates nothing. Chunks are used where they are,
+/// unless their buffer is not aligned or they are to be summed. The loss takes no buffer: [`run`](Self::run) gives it.
+///
+/// Methods that take a pair of variables bind state that both programs may have, the micro-batch's first.
+#[derive(Debug)]
+#[must_use = "iterations do nothing until they are run"]
+pub struct Iterations<'a> {
+    step: Step<'a>,
+    update: Option<Step<'a>>,
+    batching: &'a Batching,
+    counter: Option<([Option<VariableId>; 2], [u64; 2])>,
+}
+
+/// Which of the two programs runs.
+const MICRO_BATCH: usize = 0;
+const UPDATE: usize = 1;
+
+impl<'a> Iterations<'a> {
+    /// Repeats `step`, and `update` if there is one, as `batching` says. What they have bound stays bound.
+    #[inline]
+    pub fn new(mut step: Step<'a>, update: Option<Step<'a>>, batching: &'a Batching) -> Self {
+        step.workspace().streams.clear();
+        Self { step, update, batching, counter: None }
+    }
+
+    /// Lends `buffer` to every micro-batch and update, which only read it.
+    #[inline]
+    pub fn bind(&mut self, variables: [Option<VariableId>; 2], buffer: &'a [u8]) -> Result<(), EngineError> {
+        self.each(variables, |step, variable| step.bind(variable, buffer))
+    }
+
+    /// Lends `buffer` to every micro-batch and update, which may write it.
+    #[inline]
+    pub fn bind_mut(&mut self, variables: [Option<VariableId>; 2], buffer: &'a mut [u8]) -> Result<(), EngineError> {
+        // The two programs never run at once, so they can share it.
+        let start = buffer.as_mut_ptr();
+        self.each(variables, |step, variable| step.point(variable, start, buffer.len()))
+    }
+
+    /// Gives each replica state of its own: replica 0 has `first`, and the rest have one chunk of `others` each.
+    pub fn bind_replicas(
+        &mut self,
+        variable: VariableId,
+        first: &'a mut [u8],
+        others: &'a mut [u8],
+    ) -> Result<(), EngineError> {
+        let start = first.as_mut_ptr();
+        self.step.point(variable, start, first.len())?;
+        self.add(variable, Flow::Replicas { first: start }, others, self.batching.replicas() - 1)
+    }
+
+    /// Makes a `u64[2]` that is only read hold `value`, with the second element one more after each micro-batch.
+    ///
+    /// An update sees the count of its last micro-batch with the top bit flipped, so that the two never see the same.
+    pub fn bind_counter(&mut self, variables: [Option<VariableId>; 2], value: [u64; 2]) -> Result<(), EngineError> {
+        self.each(variables, |step, variable| step.check_read_only(variable))?;
+        self.counter = Some((variables, value));
+        Ok(())
+    }
+
+    /// Streams an input from `buffer`, which holds all of its chunks and need not be aligned.
+    #[inline]
+    pub fn feed(&mut self, variable: VariableId, buffer: &'a [u8]) -> Result<(), EngineError> {
+        self.step.check_read_only(variable)?;
+        self.add(variable, Flow::In, std::ptr::from_ref(buffer).cast_mut(), self.batching.input_chunks())
+    }
+
+    /// Streams an output into `buffer`, which holds the chunks that are `returned` and need not be aligned.
+    #[inline]
+    pub fn drain(&mut self, variable: VariableId, buffer: &'a mut [u8], returned: Returned) -> Result<(), EngineError> {
+        self.step.port(variable)?;
+        let chunks = self.batching.output_chunks(Stream::name(&self.step, variable), returned);
+        self.add(variable, Flow::Out(returned), buffer, chunks.map_err(Box::new)?)
+    }
+
+    /// Runs every micro-batch, and returns the mean of their losses if the program has one.
+    ///
+    /// A fault ends the step. The micro-batches and updates before it have run.
+    #[inline]
+    pub fn run(mut self, timestamps: Option<&Timestamps>) -> Result<Option<f64>, EngineError> {
+        self.repeat(timestamps, |_, step, crew| step.run_with(crew, || {}))
+    }
+
+    /// Runs every micro-batch, and returns the total time of each compute set, the update's last.
+    pub fn run_timed(mut self, timestamps: Option<&Timestamps>) -> Result<Vec<Duration>, EngineError> {
+        let mut totals: [Vec<Duration>; 2] = Default::default();
+        self.repeat(timestamps, |program, step, crew| {
+            let times = step.time_with(crew)?;
+            totals[program].resize(times.len(), Duration::ZERO);
+            totals[program].iter_mut().zip(times).for_each(|(total, time)| *total += time);
+            Ok(())
+        })?;
+        Ok(totals.concat())
+    }
+
+    /// The loss and the counter are bound to memory that ends with this call, so the steps must not run after it.
+    fn repeat(
+        &mut self,
+        timestamps: Option<&Timestamps>,
+        mut run: impl FnMut(usize, &mut Step<'a>, &mut Crew) -> Result<(), EngineError>,
+    ) -> Result<Option<f64>, EngineError> {
+        let (executable, batching) = (self.step.executable, self.batching);
+        let (mut loss, mut counter) = (0_u64, self.counter.map_or([0; 2], |(_, value)| value));
+        let (mut count, loss, counter) = (counter[1], &raw mut loss, &raw mut counter);
+        let loss_type = executable.loss.map(|variable| (variable, executable.program.variable(variable).ty.dtype));
+        if let Some((variable, dtype)) = loss_type {
+            self.step.point(variable, loss.cast(), dtype.size().min(size_of::<u64>()))?;
+        }
+        if let Some((variables, _)) = self.counter {
+            self.each(variables, |step, variable| step.point(variable, counter.cast(), size_of::<[u64; 2]>()))?;
+        }
+        self.update.as_ref().map_or(Ok(()), Step::check_bound)?;
+        timestamps.inspect(|timestamps| timestamps.clear());
+
+        let update_team = self.update.as_ref().and_then(|update| update.executable.team.as_deref());
+        let mut crew = Crew::new(executable.team.as_deref().or(update_team));
+        let (streams, mut total) = (self.step.workspace().streams.len(), 0.0);
+        for turn in batching.turns() {
+            for at in 0..streams {
+                // SAFETY: `add` made the stream for this step and batching, from a buffer that `self` still borrows.
+                unsafe { self.step.workspace().streams[at].begin(&mut self.step, batching, turn, timestamps)? };
+            }
+            run(MICRO_BATCH, &mut self.step, &mut crew)?;
+            for at in 0..streams {
+                // SAFETY: as above.
+                unsafe { self.step.workspace().streams[at].end(&self.step, batching, turn, timestamps) };
+            }
+            if let Some((_, dtype)) = loss_type {
+                // SAFETY: it points to a local, and no program is running.
+                total += dtype.read(&unsafe { *loss }.to_ne_bytes()[..dtype.size()]).to_f64();
+            }
+            if let Some(update) = self.update.as_mut().filter(|_| turn.ends_iteration) {
+                // SAFETY: as for the loss.
+                unsafe { (*counter)[1] = count ^ (1 << 63) };
+                run(UPDATE, update, &mut crew)?;
+            }
+            count = count.wrapping_add(1);
+            // SAFETY: as for the loss.
+            unsafe { (*counter)[1] = count };
+        }
+        Ok(loss_type.map(|_| total / batching.micro_batches() as f64))
+    }
+
+    #[inline]
+    fn each(
+        &mut self,
+        [in_step, in_update]: [Option<VariableId>; 2],
+        mut bind: impl FnMut(&mut Step<'a>, VariableId) -> Result<(), EngineError>,
+    ) -> Result<(), EngineError> {
+        in_step.map_or(Ok(()), |variable| bind(&mut self.step, variable))?;
+        match (in_update, &mut self.update) {
+            (None, _) => Ok(()),
+            (Some(variable), Some(update)) => bind(update, variable),
+            (Some(variable), None) => Err(EngineError::NotExternal { index: variable.index() }),
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, variable: VariableId, flow: Flow, buffer: *mut [u8], chunks: usize) -> Result<(), EngineError> {
+        let stream = Stream::new(&mut self.step, variable, flow, buffer, chunks)?;
+        self.step.workspace().streams.push(stream);
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! Where random numbers, 16-bit floats and floating-point checks enter the list of passes.
+
+use poptorch_ir::{Graph, GraphError};
+
+use crate::dead::remove_dead;
+use crate::float_checks::{check_floats, label_gradients, label_ops};
+use crate::stochastic::round_stochastically;
+use crate::widen::{has_narrow_floats, widen};
+
+/// How a step rounds, and whether it watches its floats. By default it rounds to nearest and does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Precision {
+    rounds_stochastically: bool,
+    checks_floats: bool,
+}
+
+impl Precision {
+    /// Rounds `f16` and `bf16` results up or down at random, so that they are right on average.
+    pub fn with_stochastic_rounding(self) -> Self {
+        Self { rounds_stochastically: true, ..self }
+    }
+
+    /// Stops the step, before any state has changed, at the first op that makes a NaN or an infinity.
+    pub fn with_float_checks(self) -> Self {
+        Self { checks_floats: true, ..self }
+    }
+
+    /// Readies a graph of ops to be differentiated.
+    pub(crate) fn for_training(self, mut graph: Graph) -> Result<Graph, GraphError> {
+        if self.checks_floats {
+            label_gradients(&mut graph);
+        }
+        if graph.random_state().is_some() { graph.with_dropout() } else { Ok(graph) }
+    }
+
+    /// Replaces the ops by primitives.
+    pub(crate) fn expand(self, mut graph: Graph) -> Result<Graph, GraphError> {
+        if self.checks_floats {
+            label_ops(&mut graph);
+        }
+        graph = graph.expand()?;
+        if has_narrow_floats(&graph) {
+            graph = widen(&graph)?;
+        }
+        if self.checks_floats { check_floats(&graph) } else { Ok(graph) }
+    }
+
+    /// Adds the rounding to a graph of primitives whose common work has been merged.
+    pub(crate) fn round(self, graph: Graph) -> Result<Graph, GraphError> {
+        let applies = self.rounds_stochastically && has_narrow_floats(&graph);
+        if applies { remove_dead(&round_stochastically(&graph)?) } else { Ok(graph) }
+    }
+}
