@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use poptorch_compiler::{Mode, Options, Outputs};
+use poptorch_compiler::{BufferMut, MeanStrategy, Mode, Options, OutputBuffers, OutputMode, Outputs};
 use poptorch_tests::{Classifier, io};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -37,8 +37,11 @@ fn allocations(work: impl FnOnce()) -> usize {
 }
 
 fn main() {
-    let models =
-        [("perceptron", Classifier::perceptron(96, 128)), ("convolutional", Classifier::convolutional(12, 16))];
+    let models = [
+        ("perceptron", Classifier::perceptron(96, 128)),
+        ("convolutional", Classifier::convolutional(12, 16)),
+        ("dropout", Classifier::with_dropout(200)),
+    ];
     for ((name, model), threads) in models.into_iter().flat_map(|model| [(model.clone(), 1), (model, 3)]) {
         let case = format!("{name}, threads={threads}");
         let mut session = model.session(Options::default().with_threads(threads));
@@ -61,6 +64,33 @@ fn main() {
             assert_eq!(allocations(|| _ = session.train(&io(batch)).unwrap()), 0, "{case}: training");
             assert_eq!(allocations(|| session.infer_into(&io(batch), outputs).unwrap()), 0, "{case}: inference");
         }
+        println!("a step allocates nothing: {case} ... ok");
+    }
+    iterations_allocate_nothing();
+}
+
+fn iterations_allocate_nothing() {
+    let model = Classifier::perceptron(96, 128);
+    let iterating = Options::default().with_threads(3).with_device_iterations(4);
+    let accumulating = iterating.clone().with_gradient_accumulation(2);
+    for (case, options) in [
+        ("iterations", iterating.clone().with_output_mode(OutputMode::Sum)),
+        ("accumulation", accumulating.clone()),
+        ("a running mean", accumulating.with_mean_strategy(MeanStrategy::Running)),
+        ("replicas", iterating.with_replication_factor(2).with_broadcast_buffers(false)),
+    ] {
+        let (mut session, batch) = (model.session(options), model.batch(192, 1));
+        let shape = session.infer(&io(&batch)).unwrap()["logits"].shape().clone();
+        let (mut trained, mut logits) = (Outputs::new(), vec![0.0_f32; shape.elements()]);
+        let mut steps = || {
+            session.train(&io(&batch)).unwrap();
+            session.train_into(&io(&batch), &mut trained).unwrap();
+            let mut buffers = OutputBuffers::new().output("logits", BufferMut::new(&shape, &mut logits).unwrap());
+            session.infer_into(&io(&batch), &mut buffers).unwrap();
+            session.evaluate_into(&io(&batch), &mut buffers).unwrap();
+        };
+        steps();
+        assert_eq!(allocations(steps), 0, "{case}");
         println!("a step allocates nothing: {case} ... ok");
     }
 }

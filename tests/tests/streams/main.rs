@@ -1,0 +1,8 @@
+//! How data moves through a step: iterations, accumulation, replicas, output modes, anchors and the host's buffers.
+
+mod accumulation;
+mod anchors;
+mod buffers;
+mod modes;
+mod scale;
+mod weights;
