@@ -1,5 +1,6 @@
 //! What a compiled update depends on.
 
+use crate::attribute::Key;
 use crate::{Attribute, Optimizer};
 
 impl Optimizer {
@@ -20,6 +21,8 @@ impl Optimizer {
         } = self;
         let mut settings = vec![("type".into(), kind.to_string())];
         let optional = [
+            // An update states the first value of the scale that it adapts, even if the attribute is variable.
+            ("first loss scale", automatic.as_ref().map(|_| defaults.get(Key::LossScaling).value.to_string())),
             ("max_grad_norm", max_grad_norm.is_finite().then(|| max_grad_norm.to_string())),
             ("variant", is_tensorflow.then(|| "TensorFlow".into())),
             ("loss scale type", has_f32_loss_scale.then(|| "f32".into())),

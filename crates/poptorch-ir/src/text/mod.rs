@@ -7,12 +7,16 @@
 //! output "y" %2
 //! ```
 //!
-//! Attributes are `key=JSON`, `@` gives the label, and `:` the types that are known. Primitives start with `prim.`.
+//! Attributes are `key=JSON`, `@` gives the label, `#` the location and the builder's attributes as JSON, and `:` the
+//! types that are known. Primitives start with `prim.`.
 
+mod dot;
 mod parse;
 mod print;
 
 use std::borrow::Cow;
+
+pub use dot::Dot;
 
 const PRIMITIVE_PREFIX: &str = "prim.";
 

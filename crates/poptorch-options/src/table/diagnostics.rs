@@ -27,7 +27,7 @@ section! { "Diagnostics and files";
     "compilationProgressTotal": POSITIVE, Is("100"), Setup,
         "The total that the progress callback counts up to.";
     "compileEngine": Flag, Is("true"), Setup,
-        "If false, compiling stops after lowering, with its dumps written, and no step can run.";
+        "If false, compiling writes its dumps and fills the cache, then ends in an error, so that no step runs.";
     "enableEngineCaching": Flag, Auto("true if POPTORCH_CACHE_DIR is set"), Setup,
         "Keeps compiled steps on disk, and reuses them in later sessions.";
     "cachePath": Text, Auto("POPTORCH_CACHE_DIR, else session_cache"), Setup,

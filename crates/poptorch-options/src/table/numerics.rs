@@ -1,7 +1,7 @@
 use super::{ANY_WHOLE, POSITIVE};
 use crate::domain::Domain::{self, Choice, Fields, Flag, Map, Real, Text, Word};
 use crate::key::Initial::{Auto, Is};
-use crate::key::Support::{Effect, Later, Needless};
+use crate::key::Support::{Effect, Later, Needless, Setup};
 
 const PARTIALS: Domain = Word(&["float", "half"]);
 
@@ -12,9 +12,9 @@ section! { "Numerics";
         "How much the graph is rewritten: the two lower levels leave out fusion. Setting it empties patterns.";
     "patterns": Map(&Text, &Flag), Is(""), Needless,
         "Switches for PopART's rewrites by name. None of those rewrites exists here.";
-    "random_seed": ANY_WHOLE, Is("0"), Effect,
+    "random_seed": ANY_WHOLE, Is("0"), Setup,
         "The seed of random ops, dropout and stochastic rounding.";
-    "enableLoadAndOffloadRNGState": Flag, Is("true"), Effect,
+    "enableLoadAndOffloadRNGState": Flag, Is("true"), Setup,
         "Whether the state of the random numbers can be read and written.";
     "enableStochasticRounding": Flag, Is("false"), Effect,
         "Rounds to 16-bit floats up or down at random, so that small updates survive on average.";

@@ -36,7 +36,7 @@ fields! {
     "dotOpNames" => dot_op_names, with_dot_op_names: bool;
     /// The total that the progress callback counts up to.
     "compilationProgressTotal" => progress_total, with_progress_total: usize;
-    /// Whether compiling goes on after lowering, so that steps can run.
+    /// Whether compiled programs may run. If not, compiling writes its dumps and then ends in an error.
     "compileEngine" => compile_engine, with_compile_engine: bool;
 }
 
