@@ -140,12 +140,29 @@ def test_torchvision_models(name, exporter, poptorch, logged_losses, tmp_path):
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "script-training"])
-def test_dropout_in_training_mode_is_refused(exporter, poptorch, tmp_path):
-    x = torch.randn(2, 3)
-    write(nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5)).train(), x, exporter, tmp_path)
+def test_dropout_drops_in_training_only_and_follows_the_seed(exporter, poptorch, logged_losses, tmp_path):
+    model, x = nn.Sequential(nn.Linear(3, 16), nn.Dropout(0.5), nn.Linear(16, 4)).train(), torch.randn(8, 3)
+    write(model, x, exporter, tmp_path)
     np.save(tmp_path / "x.npy", x.numpy())
-    message = poptorch("run", "model.onnx", "--input", "x.npy", "--output", "out.npz", status=1).stderr
-    assert "Dropout with training mode on" in message and "model.eval()" in message
+    np.save(tmp_path / "labels.npy", np.arange(8) % 4)
+    expected = model.eval()(x).detach().numpy()
+    poptorch("run", "model.onnx", "--input", "x.npy", "--output", "out.npz")
+    with np.load(tmp_path / "out.npz") as found:
+        np.testing.assert_allclose(found["y"], expected, rtol=1e-4, atol=1e-5)
+
+    def losses(seed):
+        poptorch(
+            "train", "model.onnx", "--input", "x.npy", "--labels", "labels.npy", "--loss", "cross-entropy",
+            "--optimizer", "sgd", "--lr", 1e-30, "--batch-size", 8, "--steps", 3, "--no-shuffle", "--seed", seed,
+            "--log", "log.jsonl", "--save", "trained.onnx",
+        )  # fmt: skip
+        return logged_losses()
+
+    # The weights and the rows stay as they are, so only the mask can move the loss.
+    first = losses(1)
+    assert len(set(first)) == 3 and first == losses(1) and first != losses(2)
+    onnx.checker.check_model(tmp_path / "trained.onnx", full_check=True)
+    np.testing.assert_allclose(in_onnx_runtime(tmp_path / "trained.onnx", x), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_registered_buffer_is_not_trained(poptorch, tmp_path):

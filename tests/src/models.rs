@@ -28,6 +28,15 @@ impl Classifier {
         })
     }
 
+    /// A perceptron with dropout after its one hidden layer.
+    pub fn with_dropout(width: usize) -> Self {
+        Self::new(&[width], |g, x| {
+            let x = g.linear("fc", x, width, width)?;
+            let x = g.dropout(x, 0.3)?;
+            g.linear("head", x, width, Self::CLASSES)
+        })
+    }
+
     /// Two convolutions with batch norm and pooling, on square images of three channels.
     pub fn convolutional(side: usize, filters: usize) -> Self {
         Self::new(&[3, side, side], |g, x| {

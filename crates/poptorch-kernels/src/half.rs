@@ -5,6 +5,7 @@
 
 const SIGN: u32 = 1 << 31;
 const EXPONENT: u32 = 0xff << 23;
+const FRACTION: u32 = (1 << 23) - 1;
 /// The difference between the biases of `f32` and `f16`, in the exponent's place.
 const REBIAS: u32 = (127 - 15) << 23;
 const F16_LEAST_NORMAL: f32 = 1.0 / 16_384.0;
@@ -13,6 +14,13 @@ const F16_GREATEST: f32 = 65_504.0;
 /// The greatest power of two not above `|x|`.
 #[inline(always)]
 pub(crate) fn binade(x: f32) -> f32 {
+    // A subnormal's highest bit is found by way of the whole number that its bits make.
+    let highest_bit = (exponent_of((x.to_bits() & FRACTION) as i32 as f32) + 8_388_608.0).to_bits() & FRACTION;
+    if x.to_bits() & EXPONENT == 0 { f32::from_bits(highest_bit) } else { exponent_of(x) }
+}
+
+#[inline(always)]
+fn exponent_of(x: f32) -> f32 {
     f32::from_bits(x.to_bits() & EXPONENT)
 }
 
@@ -28,7 +36,7 @@ pub(crate) fn from_f16(bits: u16) -> f32 {
 #[inline(always)]
 pub(crate) fn round_to_f16(x: f32) -> f32 {
     // Adding a number 2¹³ times as large pushes the 13 spare bits out, and rounds as it does.
-    let large = binade(x).clamp(F16_LEAST_NORMAL, 32_768.0) * 8192.0;
+    let large = exponent_of(x).clamp(F16_LEAST_NORMAL, 32_768.0) * 8192.0;
     let rounded = (x.abs() + large) - large;
     (if rounded > F16_GREATEST { f32::INFINITY } else { rounded }).copysign(x)
 }

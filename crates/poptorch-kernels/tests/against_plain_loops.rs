@@ -270,3 +270,39 @@ fn bad_labels_blocks_and_buffers_are_refused() {
         Err(KernelError::Operand { operand: 3, .. })
     ));
 }
+
+#[test]
+fn random_numbers() {
+    use poptorch_primitive::Distribution::{Normal, Uniform};
+    for_seeds(60, |random| {
+        let (shape, distribution) = (shape(random), *[Uniform, Normal].choose(random).unwrap());
+        let state = Tensor::new([2], &[random.random::<u64>(), random.random()]).unwrap();
+        let draws = poptorch_primitive::Random::new(shape, distribution, random.random());
+        check(random, draws, &[state], &[], EXACT);
+    });
+}
+
+#[test]
+fn sixteen_bit_floats_are_loaded_rounded_and_stored() {
+    use poptorch_tensor::DType::{BF16, F16};
+    for_seeds(120, |random| {
+        let (shape, [from, to]) = (shape(random), [(); 2].map(|()| *[F16, BF16].choose(random).unwrap()));
+        let narrow = broadcast_from(random, &shape);
+        let inputs = [tensor(random, from, &shape), tensor(random, to, &narrow)];
+        let (a, b) = (Term::arg(0).cast(F32), Term::arg(1));
+        let (third, seventh) = ((&a / 3.0).cast(to), (&a / 7.0).cast(from));
+        let outputs = [(seventh.cast(F32) * b.cast(F32)).cast(to), seventh, a.less(0.0).select(third, b)];
+        let expr = Expr::new(&[from, to], &outputs[..random.random_range(1..=3)]).unwrap();
+        check(random, Map::new(&shape[..], expr), &inputs, &[&shape, &shape], EXACT);
+    });
+}
+
+#[test]
+fn float_checks_copy_what_is_finite() {
+    use poptorch_tensor::DType::{BF16, F16};
+    for_seeds(40, |random| {
+        let (shape, dtype) = (shape(random), *[F32, F16, BF16].choose(random).unwrap());
+        let inputs = [tensor(random, dtype, &shape), tensor(random, F32, &[])];
+        check(random, poptorch_primitive::FloatCheck::default(), &inputs, &[&shape, &shape], EXACT);
+    });
+}

@@ -168,12 +168,21 @@ impl<'i, 'a> Node<'i, 'a> {
     }
 
     /// Whether `x` is a constant that holds only zeros, whatever type it has been cast to since.
-    pub(crate) fn is_zero(&self, mut x: TensorId) -> bool {
+    pub(crate) fn is_zero(&self, x: TensorId) -> bool {
+        self.before_casts(x).is_some_and(|value| value.scalars().all(|value| !value.is_true()))
+    }
+
+    /// The value of a constant with one element, whatever type it has been cast to since.
+    pub(crate) fn constant_scalar(&self, x: TensorId) -> Option<f64> {
+        Some(self.before_casts(x).filter(|value| value.shape().elements() == 1)?.scalars().next()?.to_f64())
+    }
+
+    fn before_casts(&self, mut x: TensorId) -> Option<&Tensor> {
         let graph = self.graph();
         while matches!(graph.node(graph.producer(x)).kind().name(), "cast" | "cast_like") {
             x = graph.node(graph.producer(x)).inputs()[0];
         }
-        graph.constant(x).is_some_and(|value| value.scalars().all(|value| !value.is_true()))
+        graph.constant(x)
     }
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn replace_weights<'a>(
     Ok(())
 }
 
-/// Makes each batch norm use its running statistics, unless the graph reads its new ones.
+/// Makes each batch norm use its running statistics, unless the graph reads its new ones, and each dropout inactive.
 pub(crate) fn leave_training_mode(graph: &mut GraphProto) {
     let read: HashSet<_> = graph.reads().map(String::from).collect();
     let mut dropped = HashSet::new();
@@ -50,6 +50,8 @@ pub(crate) fn leave_training_mode(graph: &mut GraphProto) {
             node.attribute.retain(|attribute| attribute.name() != "training_mode" || attribute.i() == 0);
         }
     }
+    // Without its third input, a dropout's training mode is off.
+    graph.node.iter_mut().filter(|node| node.op_type() == "Dropout").for_each(|node| node.input.truncate(2));
     graph.value_info.retain(|info| !dropped.contains(info.name()));
 }
 

@@ -99,21 +99,28 @@ fn sizes(n: &mut Node, name: &'static str, count: Option<usize>) -> Result<Optio
     }
 }
 
-/// Dropout that drops nothing.
+/// Whatever mode it was exported in, it drops in a training step and nowhere else.
 pub(super) fn dropout(n: &mut Node) -> Outputs {
+    const DEFAULT_RATIO: f64 = 0.5;
     let [x] = n.operands()?;
-    if n.opset < 12 {
-        // Without a training mode, the ratio has no effect and the mask no defined value.
-        n.float("ratio")?;
-        return Ok(vec![x]);
+    let (ratio, is_training) = if n.opset < 12 {
+        (Some(n.float("ratio")?.unwrap_or(DEFAULT_RATIO)), false)
+    } else {
+        // The session's seed takes its place.
+        n.int("seed")?;
+        let ratio = n.optional(1).map_or(Some(DEFAULT_RATIO), |ratio| n.constant_scalar(ratio));
+        (ratio, n.optional(2).is_some_and(|training| !n.is_zero(training)))
+    };
+    let Some(ratio) = ratio else {
+        n.refuse("a ratio that is not a constant");
+        return Ok(vec![x, x]);
+    };
+    // Before opset 12 the mask has no defined value.
+    if !n.is_read(1) || n.opset < 12 {
+        return one(if ratio == 0.0 { Ok(x) } else { n.dropout(x, ratio) });
     }
-    n.int("seed")?;
-    let (ratio, training) = (n.optional(1), n.optional(2));
-    if !training.is_none_or(|training| n.is_zero(training)) && !ratio.is_some_and(|ratio| n.is_zero(ratio)) {
-        n.refuse("training mode on (call `model.eval()` before exporting; the model then trains without dropout)");
-    }
-    if !n.is_read(1) {
-        return Ok(vec![x]);
+    if is_training && ratio != 0.0 {
+        n.refuse("training mode on and a mask that is read");
     }
     let (kept, shape) = (n.constant(Tensor::scalar(DType::Bool, true)), n.shape(x)?);
     Ok(vec![x, n.expand(kept, shape)?])

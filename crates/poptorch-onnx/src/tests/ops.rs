@@ -32,6 +32,7 @@ fn each_opset_has_its_own_semantics() {
         (10, "y = Pad(x) pads=[-4,2]", &signed, vector(&[0.0])),
         (7, "y = Dropout(x) ratio=0.5", &signed, signed.clone()),
         (12, "y = Dropout(x,zero,yes)", &signed, signed.clone()),
+        (12, "y = Dropout(x,,yes)", &signed, signed.clone()),
         (13, "y = Gather(x,last) axis=-1", &grid, floats(&[2, 1], &[3.0, 6.0])),
         (
             19,
@@ -115,7 +116,7 @@ fn everything_unsupported_is_listed_at_once() {
         "f = Pad(e,at) mode=reflect",
         "g = ReduceMean(f) axes=[0]",
         "h = Gelu(g)",
-        "i = Dropout(h,,yes)",
+        "i = Dropout(h,x,yes)",
         "y = Cast(i) to=8",
     ];
     let error = nodes.into_iter().fold(model, Model::node).open().graph().unwrap_err();
@@ -130,7 +131,7 @@ fn everything_unsupported_is_listed_at_once() {
         "Pad with mode=reflect",
         "ReduceMean with the attribute `axes` at opset 18",
         "op Gelu before opset 20",
-        "Dropout with training mode on",
+        "Dropout with a ratio that is not a constant",
         "strings: once, at `y`",
     ];
     assert_eq!(found.len(), expected.len(), "{found:?}");

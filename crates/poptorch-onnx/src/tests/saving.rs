@@ -94,3 +94,19 @@ fn batch_norms_are_saved_in_inference_mode() {
     model.open().save(&path, [("mean", &filled(&[1], 3.0)), ("var", &filled(&[1], 4.0))]).unwrap();
     assert_eq!(run(&load(&path).unwrap(), &filled(&[1, 1], 7.0)), filled(&[1, 1], 3.0));
 }
+
+#[test]
+fn dropout_drops_in_training_and_is_saved_in_inference_mode() {
+    let model = Model::new(13).input("x", "1000").initializer("ratio", &filled(&[], 0.75));
+    let model = model.initializer("yes", &Tensor::scalar(DType::Bool, true)).node("y = Dropout(x,ratio,yes)").open();
+    let folder = tempfile::tempdir().unwrap();
+    let (path, ones) = (folder.path().join("saved.onnx"), filled(&[1000], 1.0));
+    model.save(&path, []).unwrap();
+    assert_eq!(crate::OnnxModel::open(&path).unwrap().proto.main().node[0].input, ["x", "ratio"]);
+    for graph in [model.graph().unwrap(), load(&path).unwrap()] {
+        assert_eq!(run(&graph, &ones), ones);
+        let dropped = run(&graph.with_dropout().unwrap(), &ones);
+        let kept: Vec<_> = dropped.values::<f32>().unwrap().iter().filter(|&&value| value != 0.0).collect();
+        assert!((200..300).contains(&kept.len()) && kept.iter().all(|&&value| value == 4.0), "{kept:?}");
+    }
+}

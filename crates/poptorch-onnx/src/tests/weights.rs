@@ -122,6 +122,6 @@ fn the_exporters_records_decide_where_there_are_any() {
 #[test]
 fn what_the_exporter_lost_is_a_warning() {
     let model = new_layer().signature("w:PARAMETER fc.bias:PARAMETER bn.weight:PARAMETER bn.running_var:BUFFER");
-    let warnings = model.node("a = Mul(x,w)").node("y = Dropout(a)").warnings();
-    assert_mentions(&warnings, &["without them (`bn`)", "other tensors (`fc.bias`)", "optimize=False", "dropout"]);
+    let warnings = model.node("y = Mul(x,w)").warnings();
+    assert_mentions(&warnings, &["without them (`bn`)", "other tensors (`fc.bias`)", "optimize=False"]);
 }

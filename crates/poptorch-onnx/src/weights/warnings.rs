@@ -57,8 +57,8 @@ pub(super) fn find(
     let doubtful = weights().map(|tensor| tensor.name()).filter(may_be_fixed).collect();
 
     let keeps_statistics =
-        |node: &&NodeProto| node.attribute.iter().any(|given| given.name() == "momentum" && given.f == Some(1.0));
-    let stuck = nodes("BatchNormalization").filter(keeps_statistics).map(|node| node.title()).collect();
+        |node: &NodeProto| node.attribute.iter().any(|given| given.name() == "momentum" && given.f == Some(1.0));
+    let stuck = nodes("BatchNormalization").filter(|node| keeps_statistics(node)).map(|node| node.title()).collect();
 
     let warnings = [
         warn(stuck, "some batch norms never update their running statistics, which is how `momentum=None` is exported")
