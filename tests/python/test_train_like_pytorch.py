@@ -8,8 +8,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from torch import nn
+from torch import nn, optim
 from torch.nn import functional as F
+from torch.optim import lr_scheduler as rates
 
 SGD = (
     "--optimizer sgd --lr 0.05 --momentum 0.9 --weight-decay 0.01",
@@ -91,6 +92,56 @@ def test_both_optimizers_follow_pytorch_through_a_short_last_batch(export, compa
     export(model, x[:16], batch=batch)
     for optimizer in SGD, ADAMW:
         compare(model, x, y, optimizer=optimizer)
+
+
+def scheduled(optimizer, make_schedule):
+    schedule = make_schedule(optimizer)
+    step = optimizer.step
+    optimizer.step = lambda: (step(), schedule.step())
+    return optimizer
+
+
+def clipped(optimizer, norm):
+    weights = optimizer.param_groups[0]["params"]
+    optimizer.register_step_pre_hook(lambda *_: (nn.utils.clip_grad_norm_(weights, norm), None)[1])
+    return optimizer
+
+
+def warm_cosine(optimizer):
+    parts = [rates.LinearLR(optimizer, 1 / 2, total_iters=1), rates.CosineAnnealingLR(optimizer, 4, eta_min=0.01)]
+    return rates.SequentialLR(optimizer, parts, milestones=[2])
+
+
+OPTIMIZERS = {
+    "--optimizer adam": optim.Adam,
+    "--optimizer rmsprop": optim.RMSprop,
+    "--optimizer adam --lr 0.01 --betas 0.5,0.9 --eps 0.01 --weight-decay 0.1 --loss-scaling 64":
+        lambda w: optim.Adam(w, 0.01, (0.5, 0.9), 0.01, 0.1),
+    "--optimizer rmsprop --lr 0.001 --alpha 0.9 --eps 0.001 --momentum 0.5 --centered":
+        lambda w: optim.RMSprop(w, 0.001, 0.9, 0.001, momentum=0.5, centered=True),
+    "--optimizer sgd --lr 0.1 --momentum 0.9 --nesterov --max-grad-norm 0.3":
+        lambda w: clipped(optim.SGD(w, 0.1, 0.9, nesterov=True), 0.3),
+    "--optimizer sgd --lr 0.1 --momentum 0.9 --dampening 0.5 --schedule cosine --warmup 2 --min-lr 0.01":
+        lambda w: scheduled(optim.SGD(w, 0.1, 0.9, 0.5), warm_cosine),
+    "--lr 0.01 --schedule linear": lambda w: scheduled(optim.AdamW(w, 0.01), lambda o: rates.LinearLR(o, 1, 0, 6)),
+    "--lr 0.01 --schedule step --step-size 2": lambda w: scheduled(optim.AdamW(w, 0.01), lambda o: rates.StepLR(o, 2)),
+}  # fmt: skip
+
+
+def test_optimizer_and_schedule_flags_mean_what_they_do_in_pytorch(export, compare):
+    model, x, y = mlp(), torch.randn(39, 20), torch.randint(5, (39,))
+    export(model, x[:16])
+    for optimizer in OPTIMIZERS.items():
+        compare(model, x, y, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("batch", ["open", "fixed"])
+def test_accumulated_batches_equal_larger_ones(export, train, logged_losses, batch):
+    # The second group has a batch without labels and one that lacks a label, and the third has 4 + 3 rows.
+    model, x, y = mlp(), torch.randn(39, 20), torch.randint(5, (39,)).index_fill(0, torch.arange(20, 25), -100)
+    export(model, x[:4], batch=batch)
+    train(x, y, f"--no-shuffle --batch-size 4 --accumulate 4 --epochs 3 {SGD[0]}")
+    np.testing.assert_allclose(logged_losses(), train_in_torch(model, x, y, F.cross_entropy, SGD[1], 16, 3), rtol=1e-5)
 
 
 @pytest.mark.parametrize("batch", ["open", "fixed"])

@@ -67,7 +67,7 @@ fn wrong_weights_are_refused_together_with_the_right_ones() {
     let before = session.weights();
     for (name, value, words) in [
         ("fc3.bias", floats(DType::F32, &[8], 0), "no weight named `fc3.bias`; it has `fc1.weight`, `fc1.bias`"),
-        ("LearningRate___", Tensor::scalar(DType::F64, -1.0), "no weight named"),
+        ("learningRate___f32", Tensor::scalar(DType::F32, -1.0), "no weight named"),
         ("fc2.bias", floats(DType::F32, &[1, 8], 0), "`fc2.bias` is f32[8] but was given as f32[1,8]"),
         ("fc2.bias", floats(DType::F64, &[8], 0), "`fc2.bias` is f32[8] but was given as f64[8]"),
     ] {
@@ -84,13 +84,13 @@ fn wrong_settings_are_refused_at_once() {
     for (compiler, words) in [
         (compiler().options(Options::default().with_threads(0)), "option `threads` cannot be `0`"),
         (compiler().options(Options::default().with_max_cached_programs(0)), "option `max_cached_programs`"),
-        (compiler().optimizer(AdamW::new(f64::NAN)), "learning rate is NaN"),
+        (compiler().optimizer(AdamW::new(f64::NAN)), "learningRate is NaN"),
         (Compiler::new(Builder::new().finish()).optimizer(Sgd::new(0.1)), "no loss"),
     ] {
         assert_says(compiler.build().unwrap_err(), words);
     }
     let mut session = model.session(Options::default());
-    assert_says(session.set_learning_rate(-1.0).unwrap_err(), "learning rate is -1");
+    assert_says(session.set_learning_rate(-1.0).unwrap_err(), "learningRate is -1");
     assert_eq!(session.optimizer().unwrap().learning_rate(), 0.01);
 }
 

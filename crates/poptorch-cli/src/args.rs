@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Error, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use poptorch_compiler::{AdamW, Optimizer, Options, Sgd};
+use poptorch_compiler::Options;
 use poptorch_train::Loss;
+
+use crate::optimizer::{OptimizerArgs, ScheduleArgs};
 
 /// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
 #[derive(Parser)]
@@ -33,6 +35,11 @@ pub(crate) enum Command {
     Train(TrainArgs),
     /// Time a step: training if --optimizer is given, else inference
     Bench(BenchArgs),
+    /// List the session options with their defaults
+    Options {
+        /// Describe only this option
+        key: Option<String>,
+    },
 }
 
 #[derive(Args)]
@@ -69,7 +76,7 @@ pub(crate) struct TrainArgs {
     /// Visit the rows in their stored order
     #[arg(long)]
     pub(crate) no_shuffle: bool,
-    /// Chooses the order of the rows, and which are held back
+    /// Chooses the order of the rows, which are held back, and what dropout drops
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) seed: u64,
     /// Hold back this share of the rows, and score them after each epoch
@@ -82,6 +89,8 @@ pub(crate) struct TrainArgs {
     pub(crate) model: ModelArgs,
     #[command(flatten)]
     pub(crate) training: TrainingArgs,
+    #[command(flatten)]
+    pub(crate) schedule: ScheduleArgs,
     #[command(flatten)]
     pub(crate) session: SessionArgs,
 }
@@ -134,21 +143,14 @@ pub(crate) struct TrainingArgs {
     /// cross-entropy, nll, bce, mse, l1 or output:NAME [default: cross-entropy for whole-number labels, else mse]
     #[arg(long)]
     pub(crate) loss: Option<Loss>,
-    /// With the defaults and arithmetic of torch.optim [default for train: adamw]
-    #[arg(long)]
-    pub(crate) optimizer: Option<OptimizerName>,
-    /// The learning rate [default: 0.001]
-    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
-    lr: Option<f64>,
-    /// For sgd [default: 0]
-    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
-    momentum: Option<f64>,
-    /// How strongly weights are pulled towards zero [default: 0 for sgd, 0.01 for adamw]
-    #[arg(long, value_parser = not_negative, allow_negative_numbers = true)]
-    weight_decay: Option<f64>,
+    /// Batches whose gradients go into one weight update [default: 1]
+    #[arg(long, value_name = "N")]
+    accumulate: Option<NonZeroUsize>,
     /// Leave alone the weights whose names match. * stands for any text, and ? for one character
     #[arg(long, value_name = "GLOB")]
     pub(crate) freeze: Vec<String>,
+    #[command(flatten)]
+    pub(crate) optimizer: OptimizerArgs,
 }
 
 #[derive(Args)]
@@ -160,15 +162,12 @@ pub(crate) struct SessionArgs {
     /// Threads that share a step [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Set any session option
+    /// Read session options from a TOML file. --option and the other flags override it
+    #[arg(long = "options", value_name = "FILE")]
+    options_file: Option<PathBuf>,
+    /// Set any session option. `poptorch options` lists them
     #[arg(long = "option", value_name = "KEY=VALUE", value_parser = pair)]
     options: Vec<(String, String)>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum OptimizerName {
-    Sgd,
-    Adamw,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -177,48 +176,32 @@ enum Device {
 }
 
 impl TrainingArgs {
-    pub(crate) fn optimizer(&self) -> Result<Optimizer> {
-        let rate = self.lr.unwrap_or(0.001);
-        match self.optimizer.unwrap_or(OptimizerName::Adamw) {
-            OptimizerName::Sgd => {
-                let sgd = Sgd::new(rate).momentum(self.momentum.unwrap_or(0.0));
-                Ok(sgd.weight_decay(self.weight_decay.unwrap_or(0.0)).into())
-            }
-            OptimizerName::Adamw if self.momentum.is_some() => {
-                Err(wrong_call("--momentum does not apply to adamw; leave it out, or add --optimizer sgd"))
-            }
-            OptimizerName::Adamw => Ok(AdamW::new(rate).weight_decay(self.weight_decay.unwrap_or(0.01)).into()),
-        }
-    }
-
     /// One of the flags that were given, if any was.
     pub(crate) fn any_given(&self) -> Option<&'static str> {
         let flags = [
             ("--labels", self.labels.is_some()),
             ("--loss", self.loss.is_some()),
-            ("--lr", self.lr.is_some()),
-            ("--momentum", self.momentum.is_some()),
-            ("--weight-decay", self.weight_decay.is_some()),
+            ("--accumulate", self.accumulate.is_some()),
             ("--freeze", !self.freeze.is_empty()),
         ];
-        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag)).or(self.optimizer.any_given())
     }
 }
 
 impl SessionArgs {
     pub(crate) fn options(&self) -> Result<Options> {
+        self.options_and(None)
+    }
+
+    /// With those that flags of `training` stand for.
+    pub(crate) fn training_options(&self, training: &TrainingArgs) -> Result<Options> {
+        self.options_and(training.accumulate.map(|count| ("gradient_accumulation".to_owned(), count.to_string())))
+    }
+
+    fn options_and(&self, other: Option<(String, String)>) -> Result<Options> {
         let threads = self.threads.map(|threads| ("threads".to_owned(), threads.to_string()));
-        let settings: Vec<_> = threads.iter().chain(&self.options).collect();
-        let mut options = Options::default();
-        for (at, (key, value)) in settings.iter().enumerate() {
-            if settings[..at].iter().any(|(known, other)| known == key && other != value) {
-                return Err(wrong_call(format!("the option `{key}` is given two values; keep one")));
-            }
-            options.set(key, value).map_err(wrong_call)?;
-            tracing::info!("option {key} = {value}");
-        }
         let Device::Cpu = self.device;
-        Ok(options)
+        crate::options::gather(self.options_file.as_deref(), threads.iter().chain(&other).chain(&self.options))
     }
 }
 
@@ -237,10 +220,6 @@ impl fmt::Display for WrongCall {
 }
 
 impl std::error::Error for WrongCall {}
-
-fn not_negative(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|value| (0.0..=f32::MAX.into()).contains(value)).ok_or("give a number, 0 or more")
-}
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&value| value > 0.0 && value < 1.0).ok_or("give a number above 0 and below 1")

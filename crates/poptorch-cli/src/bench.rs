@@ -25,11 +25,11 @@ const WARM_UP: Duration = Duration::from_millis(100);
 const FEWEST_STEPS: usize = 3;
 
 pub(crate) fn bench(args: &BenchArgs) -> Result<Report> {
-    let optimizer = args.training.optimizer.map(|_| args.training.optimizer()).transpose()?;
+    let optimizer = args.training.optimizer.name.map(|_| args.training.optimizer.optimizer()).transpose()?;
     if let (None, Some(flag)) = (&optimizer, args.training.any_given()) {
         return Err(wrong_call(format!("{flag} applies only to training; add --optimizer, or leave it out")));
     }
-    let (options, model) = (args.session.options()?, Model::open(&args.model)?);
+    let (options, model) = (args.session.training_options(&args.training)?, Model::open(&args.model)?);
     let given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
     match optimizer {
         Some(optimizer) => training(args, model, given, optimizer, options),
@@ -77,10 +77,13 @@ fn training(
         _ if !given.inputs.is_empty() => Some(given.dataset()?.rows()),
         labels => labels.as_ref().and_then(|labels| labels.tensor.shape().first().copied()).filter(|&rows| rows > 0),
     };
-    let batch_size = model.batch_size().or(given_rows).unwrap_or(TRAINING_ROWS);
-    let available = given_rows.unwrap_or(batch_size.saturating_mul(BATCHES));
-    ensure_rows(&given, available, batch_size)?;
-    let rows = (available / batch_size).min(BATCHES) * batch_size;
+    let micro_batches = options.gradient_accumulation();
+    let share = given_rows.map(|rows| (rows / micro_batches).max(1));
+    let batch_size = model.batch_size().or(share).unwrap_or(TRAINING_ROWS);
+    let step_rows = batch_size.saturating_mul(micro_batches);
+    let available = given_rows.unwrap_or(step_rows.saturating_mul(BATCHES));
+    ensure_rows(&given, available, step_rows)?;
+    let rows = (available / step_rows).min(BATCHES) * step_rows;
 
     let (mut maker, mut inputs) = (Maker::new(args.seed), Vec::new());
     for input in &model.inputs {
@@ -120,7 +123,7 @@ fn training(
     let start = Instant::now();
     let mut trainer = training.prepare().map_err(|error| blame(error, &given))?;
     let compile_time = start.elapsed();
-    let batches: Vec<_> = trainer.data().batches(batch_size, Order::Sequential)?.collect();
+    let batches: Vec<_> = trainer.data().batches(step_rows, Order::Sequential)?.collect();
     let ios: Vec<StepIo> = batches.iter().map(|batch| batch.iter().collect()).collect();
     measure(args, trainer.session_mut(), Mode::Training, &ios, compile_time)
 }

@@ -16,6 +16,8 @@ mod logging;
 mod loss_log;
 mod made_up;
 mod model;
+mod optimizer;
+mod options;
 mod per_op;
 mod progress;
 mod report;
@@ -46,6 +48,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Train(args) => train::train(&args, format),
         Command::Bench(args) => bench::bench(&args),
+        Command::Options { key } => options::list(key.as_deref()),
     }?;
     report.print(format)
 }

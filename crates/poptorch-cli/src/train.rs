@@ -17,11 +17,11 @@ use crate::report::{Format, Report};
 
 pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     let start = Instant::now();
-    let (model, mut trainer) = prepare(args)?;
     let length = match args.steps {
         Some(steps) => Length::Steps(steps.get()),
         None => Length::Epochs(args.epochs.map_or(1, |epochs| epochs.get())),
     };
+    let (model, mut trainer) = prepare(args, length)?;
     let (steps, unsaved) = (trainer.steps_in(length), || format!("`{}` was not written", args.save.display()));
     let mut log = args.log.as_deref().map(LossLog::create).transpose()?;
     let progress = Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format);
@@ -57,8 +57,9 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
 }
 
 /// Does everything that can fail before the first step.
-fn prepare(args: &TrainArgs) -> Result<(Model, Trainer)> {
-    let (optimizer, options) = (args.training.optimizer()?, args.session.options()?);
+fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
+    let (optimizer, options) = (args.training.optimizer.optimizer()?, args.session.training_options(&args.training)?);
+    let schedule = args.schedule.schedule(length, optimizer.learning_rate())?;
     let is_own_loss = matches!(args.training.loss, Some(Loss::Output(_)));
     if args.training.labels.is_none() && !is_own_loss {
         return Err(wrong_call("training needs --labels, or --loss output:NAME if the model computes its own loss"));
@@ -90,6 +91,9 @@ fn prepare(args: &TrainArgs) -> Result<(Model, Trainer)> {
     if let Some(rows) = model.asked_batch_size {
         training = training.batch_size(rows);
     }
+    if let Some(schedule) = schedule {
+        training = training.schedule(schedule);
+    }
     if let Some(fraction) = args.validate {
         training = training.hold_back(fraction);
     }
@@ -113,6 +117,9 @@ pub(crate) fn feed_labels(given: &mut Given, inputs: &[Input]) -> Result<()> {
 pub(crate) fn blame(error: TrainError, given: &Given) -> Error {
     match (error, &given.labels) {
         (error @ TrainError::Labels(_), Some(labels)) => Error::new(error).context(format!("in {}", labels.origin())),
+        (error @ (TrainError::Schedule { .. } | TrainError::SessionOnly { .. } | TrainError::ShortGroup { .. }), _) => {
+            wrong_call(error)
+        }
         (error, _) => error.into(),
     }
 }

@@ -5,23 +5,13 @@ use clap::{Error, Parser};
 
 use crate::args::Cli;
 
-const COMMANDS: &[&str] = &["inspect", "profile", "fit", "devices", "options"];
+const COMMANDS: &[&str] = &["inspect", "profile", "fit", "devices"];
 
-const FLAGS: &[&str] = &[
-    "--accumulate",
-    "--checkpoint",
-    "--checkpoint-every",
-    "--ipu-version",
-    "--ipus",
-    "--options",
-    "--replicas",
-    "--resume",
-    "--tiles",
-];
+const FLAGS: &[&str] =
+    &["--checkpoint", "--checkpoint-every", "--ipu-version", "--ipus", "--replicas", "--resume", "--tiles"];
 
 /// A flag, its reserved values, and those that work.
-const VALUES: &[(&str, &[&str], &str)] =
-    &[("--device", &["ipu-model", "sim"], "cpu"), ("--optimizer", &["adam", "lamb", "rmsprop"], "sgd or adamw")];
+const VALUES: &[(&str, &[&str], &str)] = &[("--device", &["ipu-model", "sim"], "cpu")];
 
 /// The command line. Exits after printing help, or with status 2 after a wrong call.
 pub(crate) fn parse() -> Cli {
@@ -36,7 +26,7 @@ fn explain(error: &Error) -> Option<String> {
     match error.kind() {
         ErrorKind::InvalidSubcommand => {
             let command = context(ContextKind::InvalidSubcommand).filter(|name| COMMANDS.contains(&name.as_str()))?;
-            Some(format!("`poptorch {command}` is not yet available; the commands are demo, run, train and bench"))
+            Some(format!("`poptorch {command}` is not yet available; `poptorch --help` lists the commands"))
         }
         ErrorKind::UnknownArgument => {
             let flag = context(ContextKind::InvalidArg).filter(|flag| FLAGS.contains(&flag.as_str()))?;

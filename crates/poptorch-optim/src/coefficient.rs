@@ -58,6 +58,10 @@ impl Coefficient {
 
     /// The state that holds `value` for a cohort.
     pub(crate) fn state(self, cohort: Cohort, value: f64) -> State {
+        State::new(self.name(cohort), Role::Optimizer, Tensor::scalar(cohort.dtype, value))
+    }
+
+    fn name(self, cohort: Cohort) -> String {
         let (prefix, name) = match self {
             Self::Plain(key) => ("", key.name()),
             Self::Complement(key) => ("complement_", key.name()),
@@ -67,7 +71,7 @@ impl Coefficient {
             Self::Undamped => ("", "undamped"),
             Self::Unscale => ("", "unscale"),
         };
-        State::new(format!("{prefix}{name}___{cohort}"), Role::Optimizer, Tensor::scalar(cohort.dtype, value))
+        format!("{prefix}{name}___{cohort}")
     }
 
     /// Those that the updates of a type may read, besides its attributes.
@@ -89,18 +93,31 @@ impl Coefficient {
 /// Loss scaling belongs to no group, and its type need not be a weight's.
 pub(crate) const WHOLE_MODEL: Cohort = Cohort { group: None, dtype: DType::F64 };
 
+/// A coefficient that is state.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Variable {
+    name: String,
+    cohort: Cohort,
+    coefficient: Coefficient,
+}
+
 impl Optimizer {
-    /// The scalar state through which compiled steps read the variable attributes, with this optimizer's values. It
-    /// covers the model of [`for_model`](Self::for_model).
-    pub fn hyperparameters(&self) -> impl Iterator<Item = State> + '_ {
-        let cohorts = self.trained.iter().flat_map(|trained| &trained.cohorts);
-        let of_cohorts = cohorts.flat_map(|&(cohort, _)| {
+    /// The scalar state through which compiled steps read the variable attributes: each one's name, its type and its
+    /// value under this optimizer. It covers the model of [`for_model`](Self::for_model), and allocates nothing.
+    pub fn hyperparameters(&self) -> impl Iterator<Item = (&str, DType, f64)> {
+        self.trained.iter().flat_map(|trained| &trained.variables).map(|Variable { name, cohort, coefficient }| {
+            (name.as_str(), cohort.dtype, coefficient.of(&self.attributes_of(cohort.group)).value)
+        })
+    }
+
+    pub(crate) fn variables(&self, cohorts: impl Iterator<Item = Cohort>) -> Vec<Variable> {
+        let of_cohorts = cohorts.flat_map(|cohort| {
             let derived = Coefficient::derived(self.kind).iter().copied().chain([Coefficient::Unscale]);
             self.kind.group_keys().map(Coefficient::Plain).chain(derived).map(move |coefficient| (cohort, coefficient))
         });
-        of_cohorts.chain([(WHOLE_MODEL, Coefficient::Plain(Key::LossScaling))]).filter_map(|(cohort, coefficient)| {
-            let value = coefficient.of(&self.attributes_of(cohort.group));
-            (!value.is_constant()).then(|| coefficient.state(cohort, value.value))
-        })
+        (of_cohorts.chain([(WHOLE_MODEL, Coefficient::Plain(Key::LossScaling))]))
+            .filter(|(cohort, coefficient)| !coefficient.of(&self.attributes_of(cohort.group)).is_constant())
+            .map(|(cohort, coefficient)| Variable { name: coefficient.name(cohort), cohort, coefficient })
+            .collect()
     }
 }

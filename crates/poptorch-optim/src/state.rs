@@ -3,7 +3,7 @@
 //! The step counts of a cohort are one vector in the graph, so that one small map serves all its weights. Users see
 //! each weight's own `Step___`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use poptorch_ir::{Graph, GraphError, Role, State};
 use poptorch_tensor::{DType, Tensor, TensorError, TensorType};
 
 use crate::attribute::Key;
+use crate::coefficient::Variable;
 use crate::kind::Family;
 use crate::optimizer::working_type;
 use crate::{Optimizer, OptimizerError, OptimizerType};
@@ -35,6 +36,7 @@ pub(crate) struct Trained {
     pub(crate) weights: Vec<Weight>,
     /// Each with its number of weights.
     pub(crate) cohorts: Vec<(Cohort, usize)>,
+    pub(crate) variables: Vec<Variable>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,7 +78,7 @@ impl Optimizer {
         self.check_settings()?;
         let groups = self.group_numbers()?;
         let names = || model.states().map(|(_, state)| state.name.as_str());
-        let known: std::collections::HashSet<_> = names().collect();
+        let known: HashSet<_> = names().collect();
         for (number, group) in self.groups.iter().enumerate() {
             if let Some(name) = group.weights.iter().find(|name| !known.contains(name.as_str())) {
                 return Err(OptimizerError::from(GraphError::unknown_name("weight", name, names())).in_group(number));
@@ -94,6 +96,7 @@ impl Optimizer {
             trained.cohorts[at].1 += 1;
             trained.weights.push(Weight { name: state.name.clone(), ty: state.ty.clone(), cohort, place });
         }
+        trained.variables = self.variables(trained.cohorts.iter().map(|&(cohort, _)| cohort));
         Ok(Self { trained: Some(Arc::new(trained)), ..self })
     }
 

@@ -35,11 +35,13 @@ fn train(optimizer: Optimizer, dtype: DType) -> BTreeMap<String, Tensor> {
     let graph = step_graph(&optimizer, dtype);
     let slower = optimizer.with_learning_rate(0.003).for_model(&graph).unwrap();
     let is_read = |name: &str| graph.states().any(|(_, state)| state.name == name);
-    let rates: Vec<_> = slower.hyperparameters().filter(|state| is_read(&state.name)).collect();
+    let rates: Vec<_> = slower.hyperparameters().filter(|(name, ..)| is_read(name)).collect();
     let stored = (0..50).fold(BTreeMap::<String, Tensor>::new(), |state, step| {
         let gradient = std::array::from_fn(|at| [1.0, 30.0, 1e-8, 0.0][at] * (0.3 * f64::from(step) + at as f64).sin());
         let mut given = vec![("gradient", vector(dtype, gradient))];
-        given.extend(rates.iter().filter(|_| step >= 30).map(|rate| (rate.name.as_str(), rate.value().unwrap())));
+        given.extend(
+            rates.iter().filter(|_| step >= 30).map(|&(name, dtype, value)| (name, Tensor::scalar(dtype, value))),
+        );
         given.extend(state.iter().map(|(name, value)| (name.as_str(), value.clone())));
         graph.evaluate(&given).unwrap().updates.into_iter().collect()
     });

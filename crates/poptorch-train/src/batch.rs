@@ -26,7 +26,7 @@ pub fn open_batch(graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph,
     // This folds the arithmetic that gives reshapes their sizes, and reports what is wrong at any batch size as itself.
     let folded = graph.specialise(&with_rows(fixed))?;
     let refusal = |reason| TrainError::FixedBatch { fixed, needed, reason };
-    let opened = retype(rewrite(&folded, fixed)?)?;
+    let opened = rewrite(&folded, fixed)?;
     // Both sizes are above 1, so that nothing is squeezed away or broadcast by accident.
     let [few, many] = [fixed + 1, fixed + 2].map(|rows| opened.specialise(&with_rows(rows)));
     let misfit = |error| match error {
@@ -66,36 +66,11 @@ fn rewrite(graph: &Graph, fixed: usize) -> Result<Graph, GraphError> {
             }
             (_, Some(sizes)) => g.reshape_with(operands[0], &sizes[..], ZeroSize::Copied)?,
             _ => {
-                rewriter.copy(id);
+                rewriter.reapply(id)?;
                 continue;
             }
         };
         rewriter.replace(id, &[output]);
-    }
-    rewriter.finish()
-}
-
-/// `graph` with its ops' types inferred afresh, which copying them does not do but reading them from text does.
-fn retype(mut graph: Graph) -> Result<Graph, GraphError> {
-    // The weights stay out of the text.
-    let mut states = graph.take_state().into_iter();
-    let (text, mut nodes) = (graph.to_string(), graph.nodes());
-    let untyped = text.lines().map(|line| match nodes.next() {
-        Some((_, node)) if matches!(node.kind(), NodeKind::Op(_)) && graph.ty(node.outputs()[0]).is_some() => {
-            line.rsplit_once(" : ").map_or(line, |(op, _types)| op)
-        }
-        _ => line,
-    });
-    let skeleton: Graph = untyped.collect::<Vec<_>>().join("\n").parse()?;
-    let mut rewriter = Rewriter::new(&skeleton);
-    for (id, node) in skeleton.nodes() {
-        match skeleton.state(node.outputs()[0]).and_then(|_| states.next()) {
-            Some(state) => {
-                let restored = rewriter.builder_for(id).state(state)?;
-                rewriter.replace(id, &[restored]);
-            }
-            None => rewriter.copy(id),
-        }
     }
     rewriter.finish()
 }

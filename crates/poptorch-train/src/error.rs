@@ -31,6 +31,16 @@ pub enum TrainError {
     FixedBatch { fixed: usize, needed: usize, reason: String },
     #[error("batch norm `{layer}` would see one value per channel, and learn nothing; use a batch size above 1")]
     LoneRow { layer: String },
+    #[error("the training loop does not yet take option `{key}` = {value}; leave it at 1, or call a session directly")]
+    SessionOnly { key: &'static str, value: usize },
+    #[error(
+        "{rows} rows do not come out in updates of {step_rows}, and only a running mean can weigh the short last one; \
+         leave the options `accumulation_and_replication_reduction_type` and \
+         `meanAccumulationAndReplicationReductionStrategy` unset"
+    )]
+    ShortGroup { rows: usize, step_rows: usize },
+    #[error("the schedule's {setting} is {value}; it must be {expected}")]
+    Schedule { setting: &'static str, value: f64, expected: String },
     #[error("the loss is {loss} at step {step}; {}", divergence_cure(culprit))]
     NonFiniteLoss { step: u64, loss: f64, culprit: Option<(String, usize)> },
     #[error(

@@ -1,4 +1,4 @@
-//! The training loop: losses, epochs and validation.
+//! The training loop: losses, epochs, learning-rate schedules and validation.
 //!
 //! Start at [`Training`], which checks a model against its data and compiles a [`Trainer`]. This crate drives a
 //! session, and knows nothing of files, terminals or how a step is computed. Warnings are `tracing` events.
@@ -24,12 +24,14 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod accumulation;
 mod batch;
 mod ending;
 mod error;
 mod labels;
 mod loss;
 mod objective;
+mod schedule;
 mod score;
 mod trainer;
 mod training;
@@ -37,6 +39,7 @@ mod training;
 pub use batch::{fixed_batch_size, open_batch};
 pub use error::{LabelProblem, TrainError};
 pub use loss::Loss;
+pub use schedule::Schedule;
 pub use score::Score;
 pub use trainer::{Epoch, Event, Length, Step, Trainer};
 pub use training::{RowOrder, Training};

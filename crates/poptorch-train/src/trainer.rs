@@ -1,12 +1,13 @@
 use std::ops::ControlFlow;
 
-use poptorch_compiler::{Evaluation, Session, StepIo};
+use poptorch_compiler::{Evaluation, Optimizer, Session, StepIo};
 use poptorch_data::{Dataset, Order};
 
+use crate::accumulation::train_on;
 use crate::objective::SCORES;
 use crate::score::{Mean, class_labels, counted, hits};
 use crate::training::non_finite_position;
-use crate::{Loss, RowOrder, Score, TrainError};
+use crate::{Loss, RowOrder, Schedule, Score, TrainError};
 
 /// A compiled model and its data, part of the way through training. [`Training`](crate::Training) makes one.
 #[derive(Debug)]
@@ -22,6 +23,8 @@ pub struct Trainer {
     pub(crate) seed: u64,
     /// An input and its row that is not finite, which is then the likely cause of a loss that is not.
     pub(crate) culprit: Option<(String, usize)>,
+    /// With the optimizer whose learning rates it scales.
+    pub(crate) schedule: Option<(Schedule, Optimizer)>,
     pub(crate) steps: u64,
 }
 
@@ -33,6 +36,15 @@ pub enum Length {
     Epochs(u64),
     /// Weight updates.
     Steps(u64),
+}
+
+impl Length {
+    pub(crate) fn steps(self, steps_per_epoch: u64) -> u64 {
+        match self {
+            Self::Epochs(epochs) => epochs.saturating_mul(steps_per_epoch),
+            Self::Steps(steps) => steps,
+        }
+    }
 }
 
 /// What [`Trainer::run`] tells its observer.
@@ -51,8 +63,10 @@ pub enum Event {
 pub struct Step {
     /// Its number, from 1.
     pub number: u64,
-    /// The batch's loss before the update.
+    /// The mean loss of its rows before the update.
     pub loss: f64,
+    /// The learning rate of the weights whose group has none of its own.
+    pub learning_rate: f64,
 }
 
 /// A pass over the data, or the part of one that a run made.
@@ -86,7 +100,7 @@ impl Trainer {
                 RowOrder::Stored => Order::Sequential,
             };
             let mut mean = Mean::default();
-            for batch in data.batches(self.batch_size, order)?.skip(done as usize) {
+            for batch in data.batches(self.rows_per_step(), order)?.skip(done as usize) {
                 let count = counted(&batch, class_labels(&batch, self.classes.as_deref()));
                 if count == 0 {
                     return Err(TrainError::AllIgnored { step: self.steps + 1 });
@@ -114,10 +128,7 @@ impl Trainer {
 
     /// The number of weight updates that `length` comes to.
     pub fn steps_in(&self, length: Length) -> u64 {
-        match length {
-            Length::Epochs(epochs) => epochs.saturating_mul(self.steps_per_epoch()),
-            Length::Steps(steps) => steps,
-        }
+        length.steps(self.steps_per_epoch())
     }
 
     /// The loss that was asked for, or chosen for the labels.
@@ -125,7 +136,7 @@ impl Trainer {
         &self.loss
     }
 
-    /// The rows in a full batch.
+    /// The rows in a full batch, or with accumulation in a full micro-batch.
     pub fn batch_size(&self) -> usize {
         self.batch_size
     }
@@ -140,22 +151,31 @@ impl Trainer {
         &self.session
     }
 
-    /// The session, to change its learning rate between runs, say.
+    /// The session, to change its learning rate between runs, say. A [`Schedule`] overrides such a change.
     pub fn session_mut(&mut self) -> &mut Session {
         &mut self.session
     }
 
-    fn steps_per_epoch(&self) -> u64 {
-        self.data.rows().div_ceil(self.batch_size) as u64
+    pub(crate) fn steps_per_epoch(&self) -> u64 {
+        self.data.rows().div_ceil(self.rows_per_step()) as u64
+    }
+
+    fn rows_per_step(&self) -> usize {
+        self.batch_size.saturating_mul(self.session.options().gradient_accumulation())
     }
 
     fn step(&mut self, batch: &Dataset) -> Result<Step, TrainError> {
-        let loss = self.session.train(&batch.iter().collect::<StepIo>())?;
+        if let Some((schedule, optimizer)) = &self.schedule {
+            let factor = schedule.factor(self.steps, self.steps_per_epoch());
+            self.session.set_optimizer(optimizer.clone().with_learning_rates_scaled(factor))?;
+        }
+        let learning_rate = self.session.optimizer().map_or(0.0, Optimizer::learning_rate);
+        let loss = train_on(&mut self.session, batch, self.batch_size, self.classes.as_deref())?;
         self.steps += 1;
         if !loss.is_finite() {
             return Err(TrainError::NonFiniteLoss { step: self.steps, loss, culprit: self.culprit.clone() });
         }
-        Ok(Step { number: self.steps, loss })
+        Ok(Step { number: self.steps, loss, learning_rate })
     }
 
     fn check_weights(&self) -> Result<(), TrainError> {

@@ -3,8 +3,9 @@ use poptorch_data::{DataError, Dataset, Order};
 use poptorch_ir::{Graph, Node};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
+use crate::accumulation::{for_groups, stand_in_step};
 use crate::objective::{Objective, batch_types};
-use crate::{Loss, TrainError, Trainer, fixed_batch_size, open_batch};
+use crate::{Loss, Schedule, TrainError, Trainer, fixed_batch_size, open_batch};
 
 /// The batch size of a model that leaves it open.
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -18,6 +19,7 @@ pub struct Training {
     labels: Option<Tensor>,
     loss: Option<Loss>,
     optimizer: Optimizer,
+    schedule: Option<Schedule>,
     options: Options,
     batch_size: Option<usize>,
     order: RowOrder,
@@ -44,6 +46,7 @@ impl Training {
             labels: None,
             loss: None,
             optimizer: AdamW::new(0.001).into(),
+            schedule: None,
             options: Options::default(),
             batch_size: None,
             order: RowOrder::Shuffled,
@@ -68,7 +71,13 @@ impl Training {
         Self { optimizer: optimizer.into(), ..self }
     }
 
-    /// The session's options.
+    /// Scales all of the optimizer's learning rates, which must be variable, step by step.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// The session's options. With [`Options::gradient_accumulation`], so many batches make one weight update, in which
+    /// each counts by its rows; an epoch's last update takes the batches that are left.
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }
@@ -84,7 +93,8 @@ impl Training {
         Self { order, ..self }
     }
 
-    /// Chooses the order of the rows, and which are held back. By default 0.
+    /// Chooses the order of the rows and which are held back, and is the session's random seed unless the options set
+    /// one. By default 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -120,14 +130,27 @@ impl Training {
             Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
         let (data, held_back) = split(data)?;
         check_lone_row(&graph, &data, batch_size)?;
-        let mut session = Compiler::new(graph).optimizer(self.optimizer).options(self.options).build()?;
+        let has_own_seed = self.options.is_set("random_seed") == Ok(true);
+        let options = if has_own_seed { self.options } else { self.options.with_random_seed(self.seed) };
+        let options = for_groups(options, data.rows(), batch_size)?;
+        let schedule = self.schedule.map(|schedule| (schedule, self.optimizer.clone()));
+        let mut session = Compiler::new(graph).optimizer(self.optimizer).options(options).build()?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
             for batch in first_and_last(part, batch_size)? {
-                session.prepare(mode, &batch.iter().collect())?;
+                let micro_batches = if mode == Mode::Training { session.options().gradient_accumulation() } else { 1 };
+                session.prepare(mode, &stand_in_step(&batch, micro_batches)?.iter().collect())?;
             }
         }
         let (order, seed) = (self.order, self.seed);
-        Ok(Trainer { session, data, held_back, loss, classes, batch_size, order, seed, culprit, steps: 0 })
+        let trainer =
+            Trainer { session, data, held_back, loss, classes, batch_size, order, seed, culprit, schedule, steps: 0 };
+        if let Some((schedule, optimizer)) = &trainer.schedule {
+            schedule.check(trainer.steps_per_epoch())?;
+            // A constant rate is refused now, and not when the decay begins.
+            let slower = optimizer.clone().with_learning_rates_scaled(0.5);
+            optimizer.replaced_by(slower).map_err(poptorch_compiler::Error::from)?;
+        }
+        Ok(trainer)
     }
 }
 

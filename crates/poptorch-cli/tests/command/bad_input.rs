@@ -100,6 +100,21 @@ fn wrong_calls_exit_with_2() {
             (TRAIN, "--input x.npy", &["--labels"]),
             ("train linear.onnx --input data.npz --labels y", "--save m --log ./m", &["would overwrite"]),
             (train, "--momentum 0.9", &["--momentum", "adamw"]),
+            (train, "--optimizer sgd --nesterov", &["--momentum"]),
+            (train, "--optimizer sgd --nesterov --momentum 0.9 --dampening 0.1", &["dampening", "nesterov"]),
+            (train, "--optimizer rmsprop --betas 0.9,0.99", &["--betas", "rmsprop", "adam|adamw|lamb"]),
+            (train, "--betas 0.9", &["two numbers"]),
+            (train, "--betas 0.9,1", &["beta2 is 1"]),
+            (train, "--max-grad-norm 0", &["--max-grad-norm", "above 0"]),
+            (train, "--schedule step", &["--step-size"]),
+            (train, "--schedule cosine --gamma 0.5", &["--gamma", "--schedule step"]),
+            (train, "--schedule cosine --min-lr 1", &["--min-lr", "0.001"]),
+            (train, "--schedule linear --steps 5 --warmup 5", &["warm-up is 5", "5 steps"]),
+            (train, "--accumulate 2 --option accumulationAndReplicationReductionType=Sum", &["short last"]),
+            (train, "--accumulate 0", &["--accumulate"]),
+            (train, "--accumulate 2 --option accumulationFactor=3", &["two values"]),
+            (train, "--option device_iterations=2", &["`device_iterations`", "leave it at 1"]),
+            ("bench linear.onnx", "--accumulate 2", &["--accumulate", "--optimizer"]),
             (train, "--epochs 1 --steps 1", &["--epochs", "--steps"]),
             (train, "--batch-size 0", &["--batch-size"]),
             (train, "--lr -1", &["0 or more"]),
@@ -116,9 +131,9 @@ fn wrong_calls_exit_with_2() {
 #[test]
 fn what_is_still_to_come_says_so() {
     let train = format!("{TRAIN} --input data.npz --labels y");
-    let commands = ["inspect linear.onnx", "profile linear.onnx", "fit linear.onnx", "devices", "options"];
-    let flags = "--device=sim, --device ipu-model, --optimizer adam, --optimizer lamb, --optimizer rmsprop, \
-                 --ipu-version ipu2, --ipus=2, --tiles 4, --options o.toml, --accumulate 2, --replicas 2, \
+    let commands = ["inspect linear.onnx", "profile linear.onnx", "fit linear.onnx", "devices"];
+    let flags = "--device=sim, --device ipu-model, \
+                 --ipu-version ipu2, --ipus=2, --tiles 4, --replicas 2, \
                  --checkpoint c, --checkpoint-every 5, --resume";
     let lines = commands.map(|command| (command, "")).into_iter().chain(flags.split(", ").map(|flag| (&*train, flag)));
     check(2, &lines.map(|(start, rest)| (start, rest, &["not yet available"][..])).collect::<Vec<_>>());
