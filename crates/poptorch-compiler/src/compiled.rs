@@ -8,10 +8,11 @@ use poptorch_ir::{RANDOM_STATE, Role};
 use poptorch_passes::Accumulation;
 use poptorch_program::{ComputeSet, Storage, VariableId};
 
+use crate::calls::Loader;
 use crate::random::Randomness;
 use crate::state::Store;
 use crate::task::{Source, StepGraphs, Task};
-use crate::{Destination, Device, Error, Graph, Mode, Prepared, Returned, StepIo, Tensor, TensorType};
+use crate::{Destination, Device, Error, Mode, Prepared, Returned, StepIo, Tensor, TensorType};
 
 /// What runs for one mode and one set of input types.
 #[derive(Debug)]
@@ -37,6 +38,8 @@ pub(crate) struct Compiled {
 
 /// One state's variable in the micro-batch and in the update, where they use it.
 type Variables = [Option<VariableId>; 2];
+
+type NamedType = (String, TensorType);
 
 #[derive(Debug)]
 enum Feed {
@@ -66,8 +69,9 @@ impl Compiled {
         device: &Device,
         start: Instant,
     ) -> Result<Self, Error> {
-        let micro_batch = load(&graphs.micro_batch, device)?;
-        let update = graphs.update.as_ref().map(|graph| load(graph, device)).transpose()?;
+        let loader = Loader { device, registry: task.graph.registry(), pipeline: &task.pipeline };
+        let micro_batch = loader.load(&graphs.micro_batch)?;
+        let update = graphs.update.as_ref().map(|graph| loader.load(graph)).transpose()?;
         let position = |name: &str| store.position(name).expect("a step's state is adopted before it is lowered");
         let (mut inputs, mut random_state) = (Vec::new(), Variables::default());
         let (mut states, mut peak_bytes) = (vec![StateUse::default(); store.values().count()], 0_usize);
@@ -133,8 +137,14 @@ impl Compiled {
     /// Begins a step, to which nothing is bound yet.
     #[inline]
     pub(crate) fn begin(&self) -> Result<Iterations<'_>, Error> {
+        self.begin_with(&self.batching)
+    }
+
+    /// The same for another number of micro-batches.
+    #[inline]
+    pub(crate) fn begin_with<'a>(&'a self, batching: &'a Batching) -> Result<Iterations<'a>, Error> {
         let update = self.update.as_ref().map(Executable::step).transpose()?;
-        Ok(Iterations::new(self.micro_batch.step()?, update, &self.batching))
+        Ok(Iterations::new(self.micro_batch.step()?, update, batching))
     }
 
     /// Binds the inputs and outputs, and, once those are accepted, draws the step's place among the random numbers.
@@ -204,13 +214,8 @@ impl Compiled {
     }
 }
 
-fn load(graph: &Graph, device: &Device) -> Result<Executable, Error> {
-    let program = tracing::info_span!("lower").in_scope(|| poptorch_opx::lower(graph, device.target()))?;
-    Ok(device.load(program)?)
-}
-
 /// Each output of `task`, with its name and its type for the whole step.
-fn drains(task: &Task, executable: &Executable) -> Result<Vec<(Drain, (String, TensorType))>, Error> {
+fn drains(task: &Task, executable: &Executable) -> Result<Vec<(Drain, NamedType)>, Error> {
     let drain = |(name, source): &(String, Source)| match source {
         Source::Host(value) => Ok((Drain::Host(value.clone()), (name.clone(), value.ty().clone()))),
         Source::Program(returned) => {

@@ -1,3 +1,5 @@
+use poptorch_ir::VersionPolicy;
+
 use crate::anchor::Returns;
 use crate::weights::check_named_buffers;
 use crate::{Anchor, Error, Graph, Optimizer, Options, PassError, Returned, Session};
@@ -59,6 +61,8 @@ impl Compiler {
         if self.optimizer.is_some() && self.options.constant_weights() {
             return Err(Error::ConstantWeightsInTraining);
         }
+        let policy = if self.options.strict_op_versions() { VersionPolicy::Strict } else { VersionPolicy::FallBack };
+        self.graph.check_registry(policy)?;
         check_named_buffers(&self.graph, &self.options)?;
         let returns = Returns::new(&mut self.graph, self.anchors, self.modes)?;
         if let (None, Some((anchor, _))) = (&self.optimizer, returns.anchors.iter().find(|(_, kind)| kind.is_some())) {

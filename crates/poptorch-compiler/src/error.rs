@@ -40,6 +40,13 @@ pub enum Error {
     /// A buffer does not fit the step, or an output's mode does not fit the iterations. Nothing has run.
     #[error(transparent)]
     Stream(#[from] StreamError),
+    #[error(
+        "stochastic rounding is not yet available inside a loop or a conditional; \
+         compute in f32 there, or turn `enableStochasticRounding` off"
+    )]
+    StochasticRoundingInBody,
+    #[error("these micro-batches cannot be weighted into one update; {cure}")]
+    MicroBatches { cure: &'static str },
     /// The model is at fault, or an input is missing, unknown or of the wrong type.
     #[error(transparent)]
     Graph(#[from] GraphError),

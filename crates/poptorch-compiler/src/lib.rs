@@ -30,18 +30,21 @@
 
 mod anchor;
 mod cache;
+mod calls;
 mod compilation;
 mod compiled;
 mod compiler;
 mod diagnostics;
 mod error;
 mod executable;
+mod inspect;
 mod optimizer;
 mod random;
 mod report;
 mod session;
 mod state;
 mod task;
+mod uneven;
 mod weights;
 
 pub use anchor::Anchor;
@@ -53,6 +56,10 @@ pub use poptorch_engine::EngineError;
 pub use poptorch_hostio::{
     Buffer, BufferMut, Destination, OutputBuffers, Outputs, Returned, StepIo, StreamError, Timestamps, Transfer,
     Weights, WeightsIo,
+};
+pub use poptorch_ir::{
+    AttributeValue, Attributes, CallError, ConvPart, ConvPlan, Custom, CustomGradient, CustomOp, Location, MultiConv,
+    OpVersion, Registry,
 };
 pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
@@ -68,7 +75,9 @@ pub use poptorch_options::{
 pub use poptorch_opx::LowerError;
 pub use poptorch_passes::PassError;
 pub use poptorch_primitive::Fault;
-pub use poptorch_tensor::{DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, bf16, f16};
+pub use poptorch_tensor::{
+    DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, TensorViewMut, bf16, f16,
+};
 pub use random::RandomState;
 pub use report::{Evaluation, OpProfile, Prepared};
 pub use session::Session;

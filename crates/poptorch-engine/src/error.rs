@@ -28,4 +28,7 @@ pub enum EngineError {
     /// The compute sets before the one at fault have run, and none after it.
     #[error("`{label}`: {fault}")]
     Fault { label: String, fault: Fault },
+    /// A host function, a custom op, or something in a loop or a branch failed. No later compute set has run.
+    #[error("`{name}`{} failed: {problem}", if label == name { String::new() } else { format!(" in `{label}`") })]
+    Call { label: String, name: String, problem: String },
 }

@@ -2,6 +2,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use poptorch_kernels::{Cpu, Kernel};
+use poptorch_primitive::Function;
 use poptorch_program::{Block, ComputeSet, Program, Storage, VariableId};
 
 use crate::team::Team;
@@ -21,12 +22,15 @@ pub struct Executable {
     pub(crate) team: Option<Arc<Team>>,
     pub(crate) memory: MemoryMap,
     /// One for each step that has ever run at the same time as the others.
-    idle: Mutex<Vec<Workspace>>,
+    #[expect(clippy::vec_box, reason = "a step is moved about with its workspace, which a tiny one would feel")]
+    idle: Mutex<Vec<Box<Workspace>>>,
 }
 
 #[derive(Debug)]
 pub(crate) struct BoundSet {
     pub(crate) kernel: Kernel,
+    /// What runs in place of the kernel, if the set is a call.
+    pub(crate) function: Option<Function>,
     pub(crate) blocks: Vec<Block>,
     /// Its entries in a workspace's table of operands.
     pub(crate) operands: Range<usize>,
@@ -73,12 +77,13 @@ impl Executable {
     }
 
     /// Begins a step. This allocates only when more steps are under way than ever before.
+    #[inline]
     pub fn step(&self) -> Result<Step<'_>, EngineError> {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
         Ok(Step::new(self, idle.map_or_else(|| Workspace::new(&self.program, &self.memory), Ok)?))
     }
 
-    pub(crate) fn give_back(&self, workspace: Workspace) {
+    pub(crate) fn give_back(&self, workspace: Box<Workspace>) {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(workspace);
     }
 }
@@ -95,7 +100,7 @@ fn bind_sets(program: &Program, cpu: &Cpu) -> Result<Vec<BoundSet>, EngineError>
         blocks.try_reserve_exact(set.blocks()).map_err(refusal)?;
         blocks.extend((0..set.blocks()).map(|number| set.block(number)));
         operands = operands.end..operands.end + layouts.len();
-        Ok(BoundSet { kernel, blocks, operands: operands.clone() })
+        Ok(BoundSet { kernel, function: None, blocks, operands: operands.clone() })
     };
     program.sets().iter().map(bind).collect()
 }

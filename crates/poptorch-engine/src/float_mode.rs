@@ -17,6 +17,14 @@ impl FloatMode {
         control::write(control::STEP);
         Self { previous, this_thread: PhantomData }
     }
+
+    /// Runs `work` in the mode that the thread had before.
+    pub(crate) fn outside<T>(&self, work: impl FnOnce() -> T) -> T {
+        control::write(self.previous);
+        let result = work();
+        control::write(control::STEP);
+        result
+    }
 }
 
 impl Drop for FloatMode {

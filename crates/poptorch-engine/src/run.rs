@@ -8,6 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use crossbeam_utils::CachePadded;
 use poptorch_primitive::Fault;
 
+use crate::call::run_call;
 use crate::float_mode::FloatMode;
 use crate::team::{Hire, Team, Work};
 use crate::workspace::Workspace;
@@ -15,14 +16,23 @@ use crate::{EngineError, Executable};
 
 /// The threads of a step, held through all of its iterations: the caller's, and the workers if they are free.
 pub(crate) struct Crew<'a> {
+    team: Option<&'a Team>,
     hire: Option<Hire<'a>>,
-    _mode: FloatMode,
+    mode: FloatMode,
 }
 
 impl<'a> Crew<'a> {
     #[inline]
     pub(crate) fn new(team: Option<&'a Team>) -> Self {
-        Self { hire: team.and_then(Team::hire), _mode: FloatMode::enter() }
+        Self { team, hire: team.and_then(Team::hire), mode: FloatMode::enter() }
+    }
+
+    /// Runs `work` as if no step were under way.
+    fn stand_aside<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.hire = None;
+        let result = self.mode.outside(work);
+        self.hire = self.team.and_then(Team::hire);
+        result
     }
 }
 
@@ -42,6 +52,13 @@ pub(crate) unsafe fn run_sets(
         CachePadded::new(Run { executable, workspace, has_fault: AtomicBool::new(false), fault: Mutex::new(None) });
     mark();
     for (set, bound) in executable.sets.iter().enumerate() {
+        if let Some(function) = &bound.function {
+            let operands = &run.workspace.operands[bound.operands.clone()];
+            // SAFETY: these are the set's entries, and no other set of this step is running.
+            crew.stand_aside(|| unsafe { run_call(function, &executable.program.sets()[set], operands) })?;
+            mark();
+            continue;
+        }
         match &mut crew.hire {
             Some(hire) if bound.blocks.len() > 1 => hire.share(&*run, set, bound.blocks.len()),
             _ => (0..bound.blocks.len()).for_each(|block| run.run(set, block, 0)),

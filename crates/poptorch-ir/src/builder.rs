@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use poptorch_primitive::{Primitive, Term};
@@ -7,14 +7,20 @@ use poptorch_tensor::{DType, Tensor};
 use crate::emit::Emitter;
 use crate::node::Tensors;
 use crate::ops::Kind;
+use crate::origin::Origin;
 use crate::{Dim, Graph, GraphError, Input, NodeKind, Op, OpError, Role, State, TensorId};
 
 /// Makes a [`Graph`], one op at a time. An op is checked as it is added if its operands' shapes are known, and
 /// otherwise when the graph is specialised.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Builder {
     pub(crate) graph: Graph,
-    pub(crate) label: Option<Arc<str>>,
+    /// What the next node is given. Its label is made of `scopes` and `layer`.
+    pub(crate) origin: Option<Arc<Origin>>,
+    pub(crate) scopes: Vec<String>,
+    pub(crate) layer: Option<String>,
+    /// Absent where equal constants have to stay apart.
+    pub(crate) constants: Option<HashMap<Tensor, TensorId>>,
     pub(crate) seed: u64,
     pub(crate) source_names: HashSet<String>,
 }
@@ -45,7 +51,15 @@ impl<const N: usize> From<[i64; N]> for Ints {
 impl From<Graph> for Builder {
     fn from(graph: Graph) -> Self {
         let names = graph.inputs().map(|(_, input)| &input.name).chain(graph.states().map(|(_, state)| &state.name));
-        Self { source_names: names.cloned().collect(), graph, ..Self::default() }
+        let tensors = graph.nodes().rev().map(|(_, node)| node.outputs[0]);
+        let constants = tensors.filter_map(|tensor| Some((graph.constant(tensor)?.clone(), tensor))).collect();
+        Self { source_names: names.cloned().collect(), constants: Some(constants), graph, ..Self::default() }
+    }
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self { constants: Some(HashMap::new()), ..Self::verbatim() }
     }
 }
 
@@ -58,6 +72,12 @@ impl Builder {
     /// A builder whose layers draw their first weights from `seed`.
     pub fn with_seed(seed: u64) -> Self {
         Self { seed, ..Self::default() }
+    }
+
+    /// A builder that adds exactly the nodes that it is asked for, as reading or rewriting a graph must.
+    pub(crate) fn verbatim() -> Self {
+        let (graph, scopes, source_names) = Default::default();
+        Self { graph, origin: None, scopes, layer: None, constants: None, seed: 0, source_names }
     }
 
     /// The graph so far.
@@ -108,9 +128,13 @@ impl Builder {
         Ok(self.graph.push(NodeKind::State(state), &[], [ty], None)[0])
     }
 
-    /// Adds a tensor that never changes.
+    /// A tensor that never changes. Values of one type, shape and bytes are added only once, so `0.0` is not `-0.0`.
     pub fn constant(&mut self, value: Tensor) -> TensorId {
-        Emitter::new(&mut self.graph, None).constant(value)
+        let mut emitter = Emitter::new(&mut self.graph, None);
+        match &mut self.constants {
+            Some(constants) => *constants.entry(value).or_insert_with_key(|value| emitter.constant(value.clone())),
+            None => emitter.constant(value),
+        }
     }
 
     /// Returns `tensor` to the caller under `name`.
@@ -140,11 +164,6 @@ impl Builder {
         Ok(())
     }
 
-    /// Names the layer that the ops added from now on belong to, for messages and profiles.
-    pub fn set_label(&mut self, label: Option<&str>) {
-        self.label = label.map(Into::into);
-    }
-
     /// Names a tensor in messages and in the text form. One that has a name keeps it.
     pub fn suggest_name(&mut self, tensor: TensorId, name: &str) {
         if let Some(info) = self.graph.tensors.get_mut(tensor.index()) {
@@ -171,10 +190,15 @@ impl Builder {
     ) -> Result<T, GraphError> {
         self.check_own(inputs)?;
         let result = match inputs.iter().all(|&input| self.graph.ty(input).is_some()) {
-            true => emit(&mut Emitter::new(&mut self.graph, self.label.clone())),
+            true => emit(&mut Emitter::new(&mut self.graph, self.origin.clone())),
             false => Err(OpError::OpenShape),
         };
-        result.map_err(|problem| self.graph.blame(name, self.label.as_deref(), inputs, problem))
+        result.map_err(|problem| self.blame(name, inputs, problem))
+    }
+
+    /// `problem`, as met by the op `name` on `inputs` in the present layer.
+    pub(crate) fn blame(&self, name: &str, inputs: &[TensorId], problem: OpError) -> GraphError {
+        self.graph.blame(name, self.origin.as_deref(), inputs, problem)
     }
 
     /// Adds an op with one output.
@@ -185,8 +209,8 @@ impl Builder {
     pub(crate) fn apply_many(&mut self, op: Op, inputs: &[TensorId]) -> Result<Tensors, GraphError> {
         self.check_own(inputs)?;
         let types = op.infer(&self.graph, inputs);
-        let types = types.map_err(|problem| self.graph.blame(op.name(), self.label.as_deref(), inputs, problem))?;
-        Ok(self.graph.push(NodeKind::Op(op), inputs, types, self.label.clone()))
+        let types = types.map_err(|problem| self.blame(op.title(), inputs, problem))?;
+        Ok(self.graph.push(NodeKind::Op(op), inputs, types, self.origin.clone()))
     }
 
     pub(crate) fn ints(&mut self, ints: impl Into<Ints>) -> Result<TensorId, GraphError> {
@@ -200,7 +224,7 @@ impl Builder {
             .ok_or_else(|| GraphError::DuplicateName { name: name.into() })
     }
 
-    fn check_own(&self, tensors: &[TensorId]) -> Result<(), GraphError> {
+    pub(crate) fn check_own(&self, tensors: &[TensorId]) -> Result<(), GraphError> {
         let count = self.graph.tensor_count();
         tensors.iter().all(|tensor| tensor.index() < count).then_some(()).ok_or(GraphError::ForeignTensor)
     }

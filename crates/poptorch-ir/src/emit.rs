@@ -6,7 +6,8 @@ use poptorch_primitive::{Expr, Map, Primitive, PrimitiveError, Reduce, Reduction
 use poptorch_tensor::{DType, Shape, Tensor, TensorType};
 
 use crate::node::Tensors;
-use crate::{Graph, NodeKind, OpError, TensorId};
+use crate::origin::Origin;
+use crate::{Graph, NodeKind, OpError, Registry, TensorId};
 
 /// What emitting one tensor gives.
 pub(crate) type Emitted = Result<TensorId, OpError>;
@@ -14,12 +15,16 @@ pub(crate) type Emitted = Result<TensorId, OpError>;
 /// Appends primitives to a graph. Every tensor that it is shown has a known type.
 pub(crate) struct Emitter<'a> {
     graph: &'a mut Graph,
-    label: Option<Arc<str>>,
+    origin: Option<Arc<Origin>>,
 }
 
 impl<'a> Emitter<'a> {
-    pub(crate) fn new(graph: &'a mut Graph, label: Option<Arc<str>>) -> Self {
-        Self { graph, label }
+    pub(crate) fn new(graph: &'a mut Graph, origin: Option<Arc<Origin>>) -> Self {
+        Self { graph, origin }
+    }
+
+    pub(crate) fn registry(&self) -> &Registry {
+        &self.graph.registry
     }
 
     pub(crate) fn ty(&self, tensor: TensorId) -> &TensorType {
@@ -65,7 +70,7 @@ impl<'a> Emitter<'a> {
     ) -> Result<Tensors, OpError> {
         let primitive = primitive.into();
         let types = primitive.infer(&inputs.iter().map(|&input| self.ty(input).clone()).collect::<Vec<_>>())?;
-        Ok(self.graph.push(NodeKind::Primitive(primitive), inputs, types.into_iter().map(Some), self.label.clone()))
+        Ok(self.graph.push(NodeKind::Primitive(primitive), inputs, types.into_iter().map(Some), self.origin.clone()))
     }
 
     /// A primitive with one output.

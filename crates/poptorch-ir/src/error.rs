@@ -28,6 +28,12 @@ pub enum GraphError {
     Loss { tensor: String },
     #[error("{state} cannot be updated with {value}; only a weight or buffer can be, once, by a tensor of its type")]
     Update { state: String, value: String },
+    #[error("attribute `{attribute}` has no key `{key}` to clear; set it first")]
+    AttributeNotSet { attribute: String, key: String },
+    #[error("`{name}` is registered already; give the new one another name or version")]
+    AlreadyRegistered { name: String },
+    #[error("a loop or a branch cannot set an output, the loss or an update; return the tensor, and set it outside")]
+    ResultInBody,
     #[error("line {line}: {problem}")]
     Parse { line: usize, problem: String },
     #[error("the graph is malformed, which is a bug in the code that made it: {problem}\n    {line}")]
@@ -62,8 +68,31 @@ pub enum OpError {
     OpenShape,
     #[error("it has no gradient; freeze the weights in front of it, or detach its operand")]
     NoGradient,
+    #[error("in its {part}, {problem}")]
+    Nested { part: &'static str, problem: Box<GraphError> },
+    #[error("no {wanted} is registered; add it to the graph's registry, which has {known}")]
+    Unregistered { wanted: String, known: String },
+    #[error("domain `{domain}` is used at opsets {first} and {second}; use one opset for all of its ops")]
+    TwoOpsets { domain: String, first: u32, second: u32 },
+    #[error(
+        "`{op}` holds only until opset {last_opset}, but the model uses {opset}; \
+         register a newer version, or turn `strictOpVersions` off to use this one"
+    )]
+    Outdated { op: String, last_opset: u32, opset: u32 },
+    /// A custom op's own objection.
+    #[error("{problem}")]
+    Refused { problem: String },
+    /// A host function, a custom op, or something in a loop or a branch failed as it ran.
+    #[error("`{name}` failed: {problem}")]
+    Failed { name: String, problem: String },
     #[error(transparent)]
     Primitive(#[from] PrimitiveError),
+}
+
+impl OpError {
+    pub(crate) fn is_fault(&self) -> bool {
+        matches!(self, Self::Primitive(PrimitiveError::Fault(_)))
+    }
 }
 
 impl From<TensorError> for OpError {

@@ -1,5 +1,6 @@
 //! Running a graph by the primitives' plain loops: slow, and the yardstick for everything fast.
 
+use poptorch_primitive::Primitive;
 use poptorch_tensor::Tensor;
 
 use crate::{Graph, GraphError, NodeId, NodeKind, OpError, Rewriter, TensorId};
@@ -18,6 +19,8 @@ pub struct Evaluation {
 
 impl Graph {
     /// Runs one step by plain loops. `given` holds every input, and any state that is not to have its first value.
+    ///
+    /// Host functions and custom ops are called as in a session.
     pub fn evaluate(&self, given: &[(&str, Tensor)]) -> Result<Evaluation, GraphError> {
         if let Some((_, input)) = self.inputs().find(|(_, input)| given.iter().all(|(name, _)| *name != input.name)) {
             return Err(input.missing());
@@ -35,7 +38,7 @@ impl Graph {
         let graph = self.specialise(&types)?.expand()?;
         let values = graph.interpret(&graph.results().collect::<Vec<_>>(), given).map_err(|(id, problem)| {
             let node = graph.node(id);
-            graph.blame(node.kind().name(), node.label(), node.inputs(), problem)
+            graph.blame(node.kind().name(), node.origin.as_deref(), node.inputs(), problem)
         })?;
         let mut values = values.into_iter();
         let updated = graph.updates().filter_map(|(state, _)| graph.name(state)).map(String::from);
@@ -71,6 +74,9 @@ impl Graph {
                     find(&state.name).map_or_else(|| state.value(), Ok).map(|value| vec![value]).map_err(Into::into)
                 }
                 NodeKind::Constant(value) => Ok(vec![value.clone()]),
+                NodeKind::Primitive(Primitive::Call(call)) => {
+                    self.interpret_call(call, &read(&values, node.inputs()), node.outputs())
+                }
                 NodeKind::Primitive(primitive) => primitive.evaluate(&read(&values, node.inputs())).map_err(Into::into),
                 NodeKind::Op(_) => Err(OpError::OpenShape),
             };

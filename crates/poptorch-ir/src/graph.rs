@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -5,7 +6,8 @@ use petgraph::visit::{Dfs, EdgeRef, Reversed};
 use poptorch_tensor::{Tensor, TensorType};
 
 use crate::node::Tensors;
-use crate::{GraphError, Input, Node, NodeKind, OpError, Role, State};
+use crate::origin::Origin;
+use crate::{GraphError, Input, Node, NodeKind, OpError, Registry, Role, State};
 
 /// A value in one [`Graph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +51,7 @@ pub struct Graph {
     pub(crate) outputs: Vec<(String, TensorId)>,
     pub(crate) loss: Option<TensorId>,
     pub(crate) updates: Vec<(TensorId, TensorId)>,
+    pub(crate) registry: Registry,
 }
 
 impl Graph {
@@ -75,6 +78,17 @@ impl Graph {
     /// A tensor's name, if it has one.
     pub fn name(&self, tensor: TensorId) -> Option<&str> {
         self.tensors[tensor.index()].name.as_deref()
+    }
+
+    /// Every name that [`tensor`](Self::tensor) knows, sorted: those of inputs, state, outputs and named tensors.
+    pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
+        self.named_tensors().map(|(name, _)| name).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// The tensor called `name`. An input or state goes before an output of that name, and that before any other.
+    pub fn tensor(&self, name: &str) -> Result<TensorId, GraphError> {
+        let found = self.named_tensors().find(|(known, _)| *known == name).map(|(_, tensor)| tensor);
+        found.ok_or_else(|| GraphError::unknown_name("tensor", name, self.tensor_names()))
     }
 
     /// The node that makes `tensor`.
@@ -135,9 +149,11 @@ impl Graph {
         self.updates.iter().copied()
     }
 
-    /// The tensors that leave a step: the outputs, the loss and the new values of state.
+    /// The tensors that leave a step: the outputs, the loss and the new values of state. Last comes an empty tensor
+    /// for each node that calls the host, which stands for its effects.
     pub fn results(&self) -> impl Iterator<Item = TensorId> + '_ {
-        self.outputs().map(|(_, tensor)| tensor).chain(self.loss).chain(self.updates().map(|(_, value)| value))
+        let (outputs, updated) = (self.outputs().map(|(_, tensor)| tensor), self.updates().map(|(_, value)| value));
+        outputs.chain(self.loss).chain(updated).chain(self.effects())
     }
 
     /// For each node, whether any of `tensors` depends on it.
@@ -174,6 +190,15 @@ impl Graph {
         weights.map(|state| state.role = Role::Buffer).count()
     }
 
+    /// Gives each node the label that `label` makes for it, if it makes one.
+    pub fn relabel(&mut self, mut label: impl FnMut(&Node) -> Option<String>) {
+        for node in self.nodes.node_weights_mut() {
+            if let Some(label) = label(node) {
+                Arc::make_mut(node.origin.get_or_insert_default()).label = Some(label);
+            }
+        }
+    }
+
     /// Moves the first values of all state out of the graph, so that whoever trains them holds the only copy.
     pub fn take_state(&mut self) -> Vec<State> {
         self.states_mut().map(|state| State { initial: state.initial.take(), ..state.clone() }).collect()
@@ -185,6 +210,23 @@ impl Graph {
             (self.name(tensor).map(|name| format!("`{name}`")), self.ty(tensor).map(TensorType::to_string));
         let words: Vec<_> = name.into_iter().chain(ty).collect();
         if words.is_empty() { "a tensor of open shape".into() } else { words.join(" ") }
+    }
+
+    fn named_tensors(&self) -> impl Iterator<Item = (&str, TensorId)> {
+        let named = |tensor| Some((self.name(tensor)?, tensor));
+        let sources = self.inputs().map(|(id, _)| id).chain(self.states().map(|(id, _)| id));
+        let all = (0..self.tensors.len() as u32).map(TensorId);
+        sources.filter_map(named).chain(self.outputs()).chain(all.filter_map(named))
+    }
+
+    /// Removes the nodes from position `first` on, and returns them with the types of their tensors.
+    pub(crate) fn split_off(&mut self, first: usize) -> (Vec<Node>, Vec<Option<TensorType>>) {
+        // Removing the last node moves no other.
+        let positions = (first..self.nodes.node_count()).rev();
+        let mut nodes: Vec<_> = positions.filter_map(|at| self.nodes.remove_node(NodeIndex::new(at))).collect();
+        nodes.reverse();
+        let kept = self.tensors.partition_point(|tensor| tensor.producer.index() < first);
+        (nodes, self.tensors.drain(kept..).map(|tensor| tensor.ty).collect())
     }
 
     fn states_mut(&mut self) -> impl Iterator<Item = &mut State> {
@@ -200,7 +242,7 @@ impl Graph {
         kind: NodeKind,
         inputs: &[TensorId],
         types: impl IntoIterator<Item = Option<TensorType>>,
-        label: Option<Arc<str>>,
+        origin: Option<Arc<Origin>>,
     ) -> Tensors {
         let (producer, first) = (NodeId(self.nodes.node_count() as u32), self.tensors.len() as u32);
         let name = match &kind {
@@ -214,17 +256,24 @@ impl Graph {
             is_updated: false,
         }));
         let outputs: Tensors = (first..self.tensors.len() as u32).map(TensorId).collect();
-        let node = self.nodes.add_node(Node { kind, inputs: inputs.into(), outputs: outputs.clone(), label });
+        let node = self.nodes.add_node(Node { kind, inputs: inputs.into(), outputs: outputs.clone(), origin });
         for &input in inputs {
             self.nodes.add_edge(NodeIndex::new(self.producer(input).index()), node, input);
         }
         outputs
     }
 
-    /// `problem`, as met by the op `name` of layer `label` on `inputs`.
-    pub(crate) fn blame(&self, name: &str, label: Option<&str>, inputs: &[TensorId], problem: OpError) -> GraphError {
-        let layer = label.map_or_else(String::new, |label| format!(" `{label}`"));
+    /// `problem`, as met by the op `name` from `origin` on `inputs`.
+    pub(crate) fn blame(
+        &self,
+        name: &str,
+        origin: Option<&Origin>,
+        inputs: &[TensorId],
+        problem: OpError,
+    ) -> GraphError {
+        let layer = origin.and_then(Origin::describe).map_or_else(String::new, |label| format!(" `{label}`"));
         let operands: Vec<_> = inputs.iter().map(|&input| self.describe(input)).collect();
-        GraphError::Op { op: format!("{name}{layer} of {}", operands.join(", ")), problem: problem.into() }
+        let of = if operands.is_empty() { "" } else { " of " };
+        GraphError::Op { op: format!("{name}{layer}{of}{}", operands.join(", ")), problem: problem.into() }
     }
 }

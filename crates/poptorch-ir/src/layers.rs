@@ -64,9 +64,10 @@ impl Builder {
     }
 
     fn labelled<T>(&mut self, label: &str, build: impl FnOnce(&mut Self) -> T) -> T {
-        let outer = self.label.replace(label.into());
+        let outer = (self.layer.take(), self.origin.clone());
+        self.set_label(Some(label));
         let built = build(self);
-        self.label = outer;
+        (self.layer, self.origin) = outer;
         built
     }
 }

@@ -21,22 +21,31 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod calls;
 mod emit;
 mod error;
 mod evaluate;
 mod graph;
+mod json;
 mod layers;
+mod multi_conv;
 mod node;
 mod ops;
+mod origin;
 mod rewrite;
 mod specialise;
 mod text;
 mod verify;
 
 pub use builder::{Builder, Ints};
+pub use calls::{AttributeValue, Attributes, Custom, CustomGradient, CustomOp, OpVersion, Registry, VersionPolicy};
 pub use error::{GraphError, OpError};
 pub use evaluate::Evaluation;
 pub use graph::{Graph, NodeId, TensorId};
+pub use multi_conv::{ConvPart, ConvPlan, MultiConv};
 pub use node::{Dim, Input, Node, NodeKind, Role, State};
-pub use ops::{BatchNorm, Conv, Gemm, Op, Padding, Pool, ReducedAxes, RunningVariance, ZeroSize};
+pub use ops::{BatchNorm, Conv, Gemm, Op, Padding, Pool, RANDOM_STATE, ReducedAxes, RunningVariance, ZeroSize};
+pub use origin::Location;
+pub use poptorch_primitive::CallError;
 pub use rewrite::Rewriter;
+pub use text::Dot;

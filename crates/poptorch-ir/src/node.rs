@@ -7,6 +7,7 @@ use poptorch_primitive::Primitive;
 use poptorch_tensor::{DType, Tensor, TensorError, TensorType};
 use smallvec::SmallVec;
 
+use crate::origin::Origin;
 use crate::{Op, TensorId};
 
 pub(crate) type Tensors = SmallVec<[TensorId; 4]>;
@@ -17,7 +18,7 @@ pub struct Node {
     pub(crate) kind: NodeKind,
     pub(crate) inputs: Tensors,
     pub(crate) outputs: Tensors,
-    pub(crate) label: Option<Arc<str>>,
+    pub(crate) origin: Option<Arc<Origin>>,
 }
 
 /// What a [`Node`] is.
@@ -71,11 +72,6 @@ impl Node {
     /// The tensors that it makes; at least one.
     pub fn outputs(&self) -> &[TensorId] {
         &self.outputs
-    }
-
-    /// The layer that it came from, for messages and profiles.
-    pub fn label(&self) -> Option<&str> {
-        self.label.as_deref()
     }
 }
 
@@ -161,16 +157,19 @@ pub enum Role {
     Buffer,
     /// The optimizer's own: moments, step counts and the learning rate.
     Optimizer,
+    /// The seed and the step's number, from which random ops draw.
+    Random,
 }
 
 impl Role {
-    pub(crate) const ALL: [Self; 3] = [Self::Weight, Self::Buffer, Self::Optimizer];
+    pub(crate) const ALL: [Self; 4] = [Self::Weight, Self::Buffer, Self::Optimizer, Self::Random];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Weight => "weight",
             Self::Buffer => "buffer",
             Self::Optimizer => "optimizer_state",
+            Self::Random => "random_state",
         }
     }
 }

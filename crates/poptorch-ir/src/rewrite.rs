@@ -1,6 +1,6 @@
 use crate::node::Tensors;
-use crate::ops::Backward;
-use crate::{Builder, Graph, GraphError, Node, NodeId, NodeKind, OpError, TensorId};
+use crate::ops::{Backward, Kind};
+use crate::{Builder, Graph, GraphError, Node, NodeId, NodeKind, Op, OpError, TensorId};
 
 /// Builds a new graph from an old one. A pass visits the old nodes, producers first, and copies, replaces or skips
 /// each; all rewiring is done here.
@@ -15,7 +15,9 @@ pub struct Rewriter<'a> {
 impl<'a> Rewriter<'a> {
     /// Starts an empty successor to `old`.
     pub fn new(old: &'a Graph) -> Self {
-        Self { old, new: Builder::new(), successors: vec![None; old.tensor_count()] }
+        let mut new = Builder::verbatim();
+        new.graph.registry = old.registry.clone();
+        Self { old, new, successors: vec![None; old.tensor_count()] }
     }
 
     /// The new graph so far.
@@ -23,9 +25,9 @@ impl<'a> Rewriter<'a> {
         self.new.graph()
     }
 
-    /// The builder of the new graph, set to give what it adds the label of the old `node`.
+    /// The builder of the new graph, set to give what it adds the label, location and attributes of the old `node`.
     pub fn builder_for(&mut self, node: NodeId) -> &mut Builder {
-        self.new.label = self.old.node(node).label.clone();
+        self.new.origin = self.old.node(node).origin.clone();
         &mut self.new
     }
 
@@ -58,14 +60,29 @@ impl<'a> Rewriter<'a> {
 
     /// Carries the old `node` over as it is.
     pub fn copy(&mut self, node: NodeId) {
-        let Node { kind, inputs, outputs, label } = self.old.node(node);
+        let Node { kind, inputs, outputs, origin } = self.old.node(node);
         if matches!(kind, NodeKind::Input(_) | NodeKind::State(_)) {
             self.new.source_names.extend(self.old.name(outputs[0]).map(String::from));
         }
         let inputs: Tensors = inputs.iter().map(|&input| self.get(input)).collect();
         let types = outputs.iter().map(|&output| self.old.ty(output).cloned());
-        let copies = self.new.graph.push(kind.clone(), &inputs, types, label.clone());
+        let copies = self.new.graph.push(kind.clone(), &inputs, types, origin.clone());
         self.replace(node, &copies);
+    }
+
+    /// Carries the old `node` over with its types inferred afresh, for operands whose types may have changed.
+    pub fn reapply(&mut self, node: NodeId) -> Result<(), GraphError> {
+        let inputs = self.inputs(node);
+        let outputs = match self.old.node(node).kind() {
+            NodeKind::Op(op) => self.builder_for(node).apply_many(op.clone(), &inputs)?.to_vec(),
+            NodeKind::Primitive(primitive) => self.builder_for(node).primitive(primitive.clone(), &inputs)?,
+            _ => {
+                self.copy(node);
+                return Ok(());
+            }
+        };
+        self.replace(node, &outputs);
+        Ok(())
     }
 
     /// Carries the old `node` over, as primitives if it is an op.
@@ -75,7 +92,7 @@ impl<'a> Rewriter<'a> {
             return Ok(());
         };
         let inputs = self.inputs(node);
-        let outputs = self.builder_for(node).emit(op.name(), &inputs, |cx| op.rules().expand(cx, &inputs))?;
+        let outputs = self.builder_for(node).emit(op.title(), &inputs, |cx| op.expand(cx, &inputs))?;
         self.replace(node, &outputs);
         Ok(())
     }
@@ -92,9 +109,15 @@ impl<'a> Rewriter<'a> {
     ) -> Result<Option<TensorId>, GraphError> {
         let old = self.old.node(node);
         let (inputs, y) = (self.inputs(node), self.get(old.outputs[0]));
-        self.builder_for(node).emit(old.kind.name(), &inputs, |cx| match (&old.kind, output_gradients) {
+        let name = if let NodeKind::Op(op) = &old.kind { op.title() } else { old.kind.name() };
+        if let NodeKind::Op(Op(Kind::CustomCall(custom))) = &old.kind {
+            let outputs: Vec<_> = old.outputs.iter().map(|&output| self.get(output)).collect();
+            let gradient = custom.differentiate(self.builder_for(node), input, (&inputs, &outputs), output_gradients);
+            return gradient.map_err(|problem| self.builder_for(node).blame(name, &inputs, problem));
+        }
+        self.builder_for(node).emit(name, &inputs, |cx| match (&old.kind, output_gradients) {
             (NodeKind::Op(op), [Some(dy), others @ ..]) if others.iter().all(Option::is_none) => {
-                op.rules().gradient(cx, &Backward { inputs: &inputs, input, y, dy: *dy })
+                op.gradient(cx, &Backward { inputs: &inputs, input, y, dy: *dy })
             }
             _ => Err(OpError::NoGradient),
         })

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use poptorch_primitive::Primitive;
 use poptorch_tensor::{Tensor, TensorType};
 
 use crate::node::Tensors;
@@ -30,7 +31,7 @@ impl Graph {
                     Tensors::from_slice(&[builder.input(&input.name, ty.dtype, ty.shape.iter().copied())?])
                 }
                 NodeKind::Op(op) => apply_or_fold(builder, op, &operands)
-                    .map_err(|problem| builder.graph.blame(op.name(), node.label(), &operands, problem))?,
+                    .map_err(|problem| builder.graph.blame(op.title(), node.origin.as_deref(), &operands, problem))?,
                 _ => {
                     rewriter.copy(id);
                     continue;
@@ -55,13 +56,14 @@ fn apply_or_fold(builder: &mut Builder, op: &Op, inputs: &[TensorId]) -> Result<
         return Ok(values.into_iter().map(|value| builder.constant(value)).collect());
     }
     let types = outputs.iter().map(|&output| apart.ty(output).cloned());
-    Ok(builder.graph.push(NodeKind::Op(op.clone()), inputs, types, builder.label.clone()))
+    Ok(builder.graph.push(NodeKind::Op(op.clone()), inputs, types, builder.origin.clone()))
 }
 
-/// The values of `outputs` in a graph of primitives, unless they depend on an input.
+/// The values of `outputs` in a graph of primitives, unless they depend on an input or a call.
 fn constant_values(graph: &Graph, outputs: &[TensorId]) -> Result<Option<Vec<Tensor>>, OpError> {
     let needed = graph.ancestors(outputs.iter().copied());
-    if graph.inputs().any(|(input, _)| needed[graph.producer(input).index()]) {
+    let calls = graph.nodes().any(|(_, node)| matches!(node.primitive(), Some(Primitive::Call(_))));
+    if calls || graph.inputs().any(|(input, _)| needed[graph.producer(input).index()]) {
         return Ok(None);
     }
     graph.interpret(outputs, &[]).map(Some).map_err(|(_, problem)| problem)

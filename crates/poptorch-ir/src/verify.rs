@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use poptorch_tensor::TensorType;
 
-use crate::{Graph, GraphError, Node, NodeId, NodeKind, TensorId};
+use crate::{Graph, GraphError, Node, NodeId, NodeKind, OpError, TensorId};
 
 impl Graph {
     /// Checks the order of nodes, every recorded type against its node's rule, the names, the loss and the updates.
@@ -32,7 +32,10 @@ impl Graph {
             NodeKind::Input(input) => vec![input.fixed_type()],
             NodeKind::State(state) => vec![Some(state.ty.clone())],
             NodeKind::Constant(value) => vec![Some(value.ty().clone())],
-            NodeKind::Op(op) => op.infer(self, &node.inputs).map_err(|problem| problem.to_string())?,
+            NodeKind::Op(op) => match op.infer(self, &node.inputs) {
+                Err(OpError::Unregistered { .. }) => return Ok(()),
+                types => types.map_err(|problem| problem.to_string())?,
+            },
             NodeKind::Primitive(primitive) => {
                 let types: Option<Vec<_>> = node.inputs.iter().map(|&input| self.ty(input).cloned()).collect();
                 let outputs = primitive.infer(&types.ok_or("a primitive's operand has an open shape")?);

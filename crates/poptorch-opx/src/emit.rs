@@ -1,9 +1,11 @@
 //! Turns a computation on placed operands into compute sets.
 
+use std::borrow::Cow;
+
 use poptorch_primitive::{
     Assemble, Computation, Contraction, Expr, Layout, Map, Primitive, PrimitiveError, Reduce, Term,
 };
-use poptorch_program::{ComputeSet, CpuTarget, Operand, Program, ProgramBuilder, ProgramError, Storage};
+use poptorch_program::{ComputeSet, CpuTarget, Operand, Partition, Program, ProgramBuilder, ProgramError, Storage};
 use poptorch_tensor::{DType, Scalar, Shape, TensorType};
 
 use crate::{layout, partition};
@@ -14,12 +16,12 @@ pub(crate) struct Emitter<'a> {
     program: ProgramBuilder,
     cpu: &'a CpuTarget,
     /// The label of the sets that are emitted next.
-    pub(crate) label: &'a str,
+    pub(crate) label: Cow<'a, str>,
 }
 
 impl<'a> Emitter<'a> {
     pub(crate) fn new(cpu: &'a CpuTarget) -> Self {
-        Self { program: ProgramBuilder::default(), cpu, label: "" }
+        Self { program: ProgramBuilder::default(), cpu, label: "".into() }
     }
 
     pub(crate) fn finish(self) -> Result<Program, ProgramError> {
@@ -60,10 +62,14 @@ impl<'a> Emitter<'a> {
         }
     }
 
+    pub(crate) fn call(&mut self, computation: Computation, operands: Vec<Operand>) {
+        self.program.push(ComputeSet::new(&*self.label, computation, operands, Partition::new([])));
+    }
+
     fn push(&mut self, computation: Computation, inputs: Vec<Operand>, outputs: Vec<Operand>, reduction_parts: usize) {
         let operands = [inputs, outputs].concat();
         let partition = partition::choose(&computation, &operands, reduction_parts, self.cpu);
-        self.program.push(ComputeSet::new(self.label, computation, operands, partition));
+        self.program.push(ComputeSet::new(&*self.label, computation, operands, partition));
     }
 
     fn map(&mut self, expr: Expr, inputs: Vec<Operand>, outputs: Vec<Operand>) -> Emitted {

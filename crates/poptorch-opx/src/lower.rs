@@ -46,9 +46,11 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program, LowerError> {
     let results = lowering.declare_results()?;
     lowering.unwind_destinations()?;
     for (id, node) in graph.nodes() {
-        lowering.emitter.label = node.label().unwrap_or(node.kind().name());
+        let name = if let Some(Primitive::Call(call)) = node.primitive() { &call.name } else { node.kind().name() };
+        lowering.emitter.label = node.provenance().unwrap_or(name.into());
         match node.primitive() {
             Some(Primitive::View(view)) => lowering.view(view, node)?,
+            Some(call @ Primitive::Call(_)) => lowering.call(call, node)?,
             Some(primitive) => lowering.compute(primitive, node, id.index())?,
             None => {}
         }
@@ -157,6 +159,30 @@ impl<'a> Lowering<'a> {
         Ok(self.emitter.compute(computation, inputs, outputs)?)
     }
 
+    /// A function sees plain row-major tensors, and as it can fail, it never writes state.
+    fn call(&mut self, call: &Primitive, node: &Node) -> Result<(), LowerError> {
+        let is_plain = |place: &Operand| place.layout.is_equivalent(&Layout::row_major(place.layout.shape()));
+        let (mut types, mut inputs, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
+        for &input in node.inputs() {
+            let (ty, mut place) = (self.ty(input)?, self.place(input));
+            if !is_plain(&place) {
+                let dense = self.emitter.scratch(ty.dtype, Layout::row_major(&ty.shape));
+                self.emitter.copy(ty.dtype, std::mem::replace(&mut place, dense.clone()), dense)?;
+            }
+            types.push(ty.clone());
+            inputs.push(place);
+        }
+        for &output in node.outputs() {
+            let (ty, wanted) = (self.ty(output)?, self.wanted[output.index()].take());
+            let wanted = wanted.filter(|wanted| is_plain(wanted) && !self.states.contains_key(&wanted.variable));
+            let place = wanted.unwrap_or_else(|| self.emitter.scratch(ty.dtype, Layout::row_major(&ty.shape)));
+            self.places[output.index()] = Some(place.clone());
+            outputs.push(place);
+        }
+        self.emitter.call(Computation::new(call.clone(), types)?, [inputs, outputs].concat());
+        Ok(())
+    }
+
     fn may_write(&self, destination: &Operand, computation: &Computation, inputs: &[Operand], now: usize) -> bool {
         self.states.get(&destination.variable).is_none_or(|&last_read| {
             last_read <= now && self.last_fault < Some(now) && is_safe_in_place(destination, computation, inputs)
@@ -188,7 +214,7 @@ impl<'a> Lowering<'a> {
 
     /// Copies the results that were not made where they belong.
     fn deliver(&mut self, results: &[(TensorId, Operand)]) -> Result<(), LowerError> {
-        self.emitter.label = "results";
+        self.emitter.label = "results".into();
         let mut pending: Vec<_> = results.iter().map(|(tensor, to)| (*tensor, self.place(*tensor), to)).collect();
         pending.retain(|(_, from, to)| from.variable != to.variable || !from.layout.is_equivalent(&to.layout));
         let overwritten: std::collections::HashSet<_> = pending.iter().map(|(_, _, to)| to.variable).collect();

@@ -58,7 +58,7 @@ impl Folded {
 }
 
 fn fold(graph: &Graph, primitive: &Primitive, inputs: &[TensorId]) -> Result<Option<Folded>, PrimitiveError> {
-    if matches!(primitive, Primitive::View(_)) {
+    if matches!(primitive, Primitive::View(_) | Primitive::Call(_)) {
         return Ok(None);
     }
     let inlined = inline(graph, primitive, inputs)?;
@@ -184,7 +184,7 @@ fn constant_value(graph: &Graph, tensor: TensorId) -> Result<Tensor, PrimitiveEr
 
 fn blame(graph: &Graph, id: NodeId, problem: PrimitiveError) -> PassError {
     let node = graph.node(id);
-    let layer = node.label().map_or_else(String::new, |label| format!(" `{label}`"));
+    let layer = node.provenance().map_or_else(String::new, |label| format!(" `{label}`"));
     let op = format!("{}{layer}, which makes {},", node.kind().name(), graph.describe(node.outputs()[0]));
     PassError::Fold { op, problem: problem.into() }
 }

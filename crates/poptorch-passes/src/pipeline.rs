@@ -81,6 +81,11 @@ impl Pipeline {
         optimizer.map(|(name, value)| (format!("the optimizer's {name}"), value)).chain(anchors).collect()
     }
 
+    /// For a graph inside one of the step's loops or conditionals: inference, fused and rounded as the step is.
+    pub fn for_body(&self) -> Self {
+        Self { fuses: self.fuses, precision: self.precision, ..Self::inference() }
+    }
+
     /// The step for `inputs` of the given types: only inputs, state, constants and primitives, every tensor typed, in
     /// the order in which they are to run.
     ///

@@ -11,6 +11,8 @@ pub enum TensorError {
     ByteCount { ty: TensorType, expected: usize, found: usize },
     #[error("the tensor holds {found}, not {expected}; read it as {found} or cast it first")]
     WrongType { expected: DType, found: DType },
+    #[error("the bytes are not aligned for {dtype}; copy them into a tensor")]
+    Misaligned { dtype: DType },
     #[error("{ty} does not fit in memory; use a smaller shape")]
     TooLarge { ty: TensorType },
     #[error("row {row} is outside a tensor of shape {shape}; rows are counted from 0 along the first axis")]

@@ -15,6 +15,12 @@ impl<'a> TensorView<'a> {
         Ok(Self { dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice(values) })
     }
 
+    /// Sees native-endian `bytes`, which must be aligned for `dtype`, as a tensor of `shape`, without copying.
+    pub fn from_bytes(dtype: DType, shape: &'a [usize], bytes: &'a [u8]) -> Result<Self, TensorError> {
+        check_bytes(dtype, shape, bytes)?;
+        Ok(Self { dtype, shape, bytes })
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -70,6 +76,18 @@ impl<'a> TensorViewMut<'a> {
         Ok(Self { dtype: T::DTYPE, shape, bytes: bytemuck::cast_slice_mut(values) })
     }
 
+    /// Sees native-endian `bytes`, which must be aligned for `dtype`, as a tensor of `shape`, without copying.
+    pub fn from_bytes(dtype: DType, shape: &'a [usize], bytes: &'a mut [u8]) -> Result<Self, TensorError> {
+        check_bytes(dtype, shape, bytes)?;
+        Ok(Self { dtype, shape, bytes })
+    }
+
+    /// The elements for writing, if they are of type `T`.
+    pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T], TensorError> {
+        self.view().values::<T>()?;
+        Ok(bytemuck::cast_slice_mut(self.bytes))
+    }
+
     /// Borrows the view for reading.
     pub fn view(&self) -> TensorView<'_> {
         TensorView { dtype: self.dtype, shape: self.shape, bytes: self.bytes }
@@ -89,6 +107,15 @@ impl<'a> From<&'a mut Tensor> for TensorViewMut<'a> {
     fn from(tensor: &'a mut Tensor) -> Self {
         tensor.view_mut()
     }
+}
+
+fn check_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<(), TensorError> {
+    let ty = TensorType::new(dtype, shape);
+    let expected = ty.bytes()?;
+    if bytes.len() != expected {
+        return Err(TensorError::ByteCount { ty, expected, found: bytes.len() });
+    }
+    if bytes.as_ptr().addr().is_multiple_of(dtype.size()) { Ok(()) } else { Err(TensorError::Misaligned { dtype }) }
 }
 
 fn check_count(shape: &[usize], found: usize) -> Result<(), TensorError> {

@@ -71,7 +71,7 @@ impl Session {
         Ok(())
     }
 
-    fn task(&self, mode: Mode) -> Option<&Task> {
+    pub(crate) fn task(&self, mode: Mode) -> Option<&Task> {
         match mode {
             Mode::Inference => Some(&self.inference),
             Mode::Evaluation => self.evaluation.as_ref(),

@@ -142,8 +142,8 @@ elementwise! { y, dy;
         // The output has the input's sign, and reading it spares storing the input.
         positive(if slope >= 0.0 { y } else { &x }).select(dy, dy * slope)
     ];
-    /// `x` where it is positive, else `slope * x`, with a slope that can be trained.
-    Prelu prelu(x, slope) => positive(&x).select(&x, &x * slope), [
+    /// `x` where it is positive, else `slope * x`, with a slope that can be trained and that broadcasts as in ONNX.
+    PreluBroadcast prelu_broadcast(x, slope) => positive(&x).select(&x, &x * slope), [
         positive(&x).select(dy, dy * &slope),
         positive(&x).select(0.0, dy * &x)
     ];
@@ -167,6 +167,13 @@ elementwise! { y, dy;
         let inner_slope = (&x * &x * (3.0 * GELU_CUBIC) + 1.0) * SQRT_2_OVER_PI;
         dy * 0.5 * (&curve + 1.0 + &x * (1.0 - &curve * &curve) * inner_slope)
     }];
+}
+
+impl Builder {
+    /// `a + b`, leaving both as they are. That is [`add`](Self::add), as no op overwrites what is still to be read.
+    pub fn add_not_in_place(&mut self, a: TensorId, b: TensorId) -> Result<TensorId, GraphError> {
+        self.add(a, b)
+    }
 }
 
 impl Elementwise {

@@ -5,14 +5,19 @@
 mod cast;
 mod conv;
 mod elementwise;
+mod fill;
+mod half;
 mod index;
 mod loss;
 mod matmul;
 mod norm;
 mod pool;
+mod prelu;
+mod random;
 mod reduce;
 mod sliding;
 mod softmax;
+mod unfold;
 mod view;
 
 use poptorch_tensor::TensorType;
@@ -22,10 +27,12 @@ pub use conv::Conv;
 pub use matmul::Gemm;
 pub use norm::{BatchNorm, RunningVariance};
 pub use pool::Pool;
+pub use random::RANDOM_STATE;
 pub use reduce::ReducedAxes;
 pub use sliding::Padding;
 pub use view::ZeroSize;
 
+use crate::calls::{control, custom, host};
 use crate::emit::Emitter;
 use crate::node::Tensors;
 use crate::{Graph, Input, NodeKind, OpError, TensorId};
@@ -77,16 +84,24 @@ ops! {
     "class_loss" loss::ClassLoss,
     "concat" index::Concat,
     "conv" conv::Conv,
+    "custom" custom::CustomCall,
     "detach" view::Detach,
+    "dropout" random::Dropout,
     "expand" view::Expand,
+    "fill" fill::Fill,
     "flatten" view::Flatten,
     "gather" index::Gather,
     "gemm" matmul::Gemm,
     "global_pool" reduce::GlobalPool,
+    "host_call" host::HostCall,
+    "if" control::If,
+    "loop" control::Loop,
     "matmul" matmul::Matmul,
     "pad" index::Pad,
     "pool" pool::Pool,
     "pow" cast::Pow,
+    "prelu" prelu::Prelu,
+    "random" random::Random,
     "reduce" reduce::Reduce,
     "reshape" view::Reshape,
     "shape" view::ShapeOf,
@@ -94,6 +109,7 @@ ops! {
     "softmax" softmax::Softmax,
     "squeeze" view::Squeeze,
     "transpose" view::Transpose,
+    "unfold" unfold::Unfold,
     "unsqueeze" view::Unsqueeze,
     "value_loss" loss::ValueLoss,
 }
@@ -165,13 +181,14 @@ impl Op {
     /// The expansion in a graph of its own, where inputs stand for the operands that are not constants.
     pub(crate) fn expand_apart(&self, graph: &Graph, inputs: &[TensorId]) -> Result<(Graph, Tensors), OpError> {
         let (mut apart, mut operands) = (Graph::default(), Tensors::new());
+        apart.registry = graph.registry.clone();
         for &input in inputs {
             let ty = graph.ty(input).ok_or(OpError::OpenShape)?;
             let stand_in = || NodeKind::Input(Input::of_type("", ty));
             let kind = graph.constant(input).cloned().map_or_else(stand_in, NodeKind::Constant);
             operands.extend(apart.push(kind, &[], [Some(ty.clone())], None));
         }
-        let outputs = self.rules().expand(&mut Emitter::new(&mut apart, None), &operands)?;
+        let outputs = self.expand(&mut Emitter::new(&mut apart, None), &operands)?;
         Ok((apart, outputs))
     }
 }

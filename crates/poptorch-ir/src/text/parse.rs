@@ -1,12 +1,13 @@
 use std::collections::HashMap;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use poptorch_tensor::{DType, Scalar, Tensor, TensorType};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{PRIMITIVE_PREFIX, is_word_character};
-use crate::{Builder, Dim, Graph, GraphError, Op, Role, State, TensorId};
+use crate::{Builder, Dim, Graph, GraphError, NodeKind, Op, OpError, Role, State, TensorId};
 
 type Parsed<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -14,7 +15,14 @@ impl FromStr for Graph {
     type Err = GraphError;
 
     fn from_str(text: &str) -> Result<Self, GraphError> {
-        let mut parser = Parser { builder: Builder::new(), tensors: HashMap::new(), rest: "" };
+        Self::from_outline(text, &[])
+    }
+}
+
+impl Graph {
+    /// Reads the text of an [`outline`](Self::outline), with the bytes of its tensors.
+    pub fn from_outline(text: &str, values: &[&[u8]]) -> Result<Self, GraphError> {
+        let mut parser = Parser { builder: Builder::verbatim(), tensors: HashMap::new(), rest: "", values };
         for (line, text) in (1..).zip(text.lines().map(str::trim)).filter(|(_, text)| !text.is_empty()) {
             parser.rest = text;
             parser.line().map_err(|problem| GraphError::Parse { line, problem: problem.to_string() })?;
@@ -43,6 +51,8 @@ struct Parser<'a> {
     builder: Builder,
     tensors: HashMap<Word, TensorId>,
     rest: &'a str,
+    /// What each `*` still to come stands for.
+    values: &'a [&'a [u8]],
 }
 
 impl<'a> Parser<'a> {
@@ -115,6 +125,7 @@ impl<'a> Parser<'a> {
             attributes.insert(key.into(), self.json()?);
         }
         let label = self.eat('@').then(|| self.word()).transpose()?;
+        self.builder.origin = self.eat('#').then(|| self.json().map(Arc::new)).transpose()?;
         self.builder.set_label(label.map(|label| label.text()).as_deref());
         let described = |name: &str| Value::Object(Map::from_iter([(name.into(), attributes.into())]));
         let outputs = match kind.strip_prefix(PRIMITIVE_PREFIX) {
@@ -123,7 +134,13 @@ impl<'a> Parser<'a> {
             None => {
                 let wrong =
                     |_| format!("these are not the attributes of `{kind}`; print a graph that uses it to see them");
-                self.builder.apply_many(Op(serde_json::from_value(described(kind)).map_err(wrong)?), &inputs)?.to_vec()
+                let op = Op(serde_json::from_value(described(kind)).map_err(wrong)?);
+                match self.builder.apply_many(op.clone(), &inputs) {
+                    Err(GraphError::Op { problem, .. }) if matches!(*problem, OpError::Unregistered { .. }) => {
+                        return self.unchecked(op, &inputs);
+                    }
+                    outputs => outputs?.to_vec(),
+                }
             }
         };
         if self.eat(':') {
@@ -139,10 +156,23 @@ impl<'a> Parser<'a> {
         Ok(outputs)
     }
 
+    /// Text comes without a registry, so the types that it states for a custom op stand until it is specialised.
+    fn unchecked(&mut self, op: Op, inputs: &[TensorId]) -> Parsed<Vec<TensorId>> {
+        let are_stated = self.eat(':');
+        let types = (0..op.rules().output_count()).map(|_| are_stated.then(|| self.fixed_type()).transpose());
+        let types = types.collect::<Parsed<Vec<_>>>()?;
+        types.iter().flatten().try_for_each(|ty| ty.bytes().map(drop))?;
+        Ok(self.builder.graph.push(NodeKind::Op(op), inputs, types, self.builder.origin.clone()).to_vec())
+    }
+
     fn typed_values(&mut self) -> Parsed<(TensorType, Option<Tensor>)> {
         let ty = self.fixed_type()?;
         if !self.eat('=') {
             return Ok((ty, None));
+        }
+        if self.eat('*') {
+            let bytes = self.values.split_off_first().ok_or("no values were given for `*`")?;
+            return Ok((ty.clone(), Some(Tensor::from_bytes(ty, bytes)?)));
         }
         let values = self.list(|parser| Ok(parser.bare()?.parse::<Scalar>()?))?;
         Ok((ty.clone(), Some(Tensor::from_scalars(ty, values.into_iter())?)))

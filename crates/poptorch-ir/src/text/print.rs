@@ -9,6 +9,24 @@ use crate::{Graph, Node, NodeId, NodeKind, TensorId};
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.print(f, values)
+    }
+}
+
+impl Graph {
+    /// The text form with `*` in place of each tensor's values, and those tensors in order. That keeps every bit, and
+    /// is quick for large ones. [`from_outline`](Self::from_outline) puts the two together again.
+    pub fn outline(&self) -> (String, Vec<Tensor>) {
+        let (mut text, mut tensors) = (String::new(), Vec::new());
+        let set_aside = |f: &mut dyn Write, tensor: &Tensor| {
+            tensors.push(tensor.clone());
+            f.write_str(" = *")
+        };
+        self.print(&mut text, set_aside).expect("every op can be printed");
+        (text, tensors)
+    }
+
+    fn print(&self, f: &mut dyn Write, mut values: impl FnMut(&mut dyn Write, &Tensor) -> fmt::Result) -> fmt::Result {
         let printer = Printer::new(self);
         for (_, node) in self.nodes() {
             printer.node(f, node)?;
@@ -28,9 +46,7 @@ impl fmt::Display for Graph {
         self.updates()
             .try_for_each(|(state, value)| writeln!(f, "update {} {}", printer.name(state), printer.name(value)))
     }
-}
 
-impl Graph {
     /// One node's line, without its values.
     pub(crate) fn line(&self, node: NodeId) -> String {
         let mut line = String::new();
@@ -79,6 +95,12 @@ impl<'a> Printer<'a> {
         node.inputs().iter().try_for_each(|&input| write!(f, " {}", self.name(input)))?;
         attributes.as_object().into_iter().flatten().try_for_each(|(key, value)| write!(f, " {key}={value}"))?;
         node.label().map_or(Ok(()), |label| write!(f, " @{}", word(label)))?;
+        if let Some(mut notes) = node.origin.as_deref().cloned() {
+            notes.label = None;
+            if !notes.is_empty() {
+                write!(f, " #{}", serde_json::json!(notes))?;
+            }
+        }
         let types = node.outputs().iter().filter_map(|&output| self.graph.ty(output));
         types.enumerate().try_for_each(|(at, ty)| write!(f, "{} {ty}", if at == 0 { " :" } else { "" }))
     }

@@ -8,8 +8,11 @@ use poptorch_tensor::Tensor;
 use crate::cases::{Case, cases, floats};
 
 /// The ops whose results are not floats, are flat almost everywhere, or hide their operand on purpose.
-const WITHOUT_GRADIENT: [&str; 10] =
-    ["and", "or", "not", "less", "less_equal", "equal", "shape", "floor", "ceil", "detach"];
+const WITHOUT_GRADIENT: [&str; 12] =
+    ["and", "or", "not", "less", "less_equal", "equal", "shape", "floor", "ceil", "detach", "random", "fill"];
+
+/// The ops whose gradient is an error or the user's own, which the tests of calls check.
+const CALLS: [&str; 4] = ["loop", "if", "host_call", "custom"];
 
 #[test]
 fn gradients_match_finite_differences() {
@@ -29,7 +32,8 @@ fn gradients_match_finite_differences() {
             case.assert_close(&format!("gradient {input}"), &found.unwrap_or(zeros), &expected, 1e-6);
         }
     }
-    assert_eq!(differentiated, Op::names().filter(|name| !WITHOUT_GRADIENT.contains(name)).collect());
+    let with_gradient = Op::names().filter(|name| !WITHOUT_GRADIENT.contains(name) && !CALLS.contains(name));
+    assert_eq!(differentiated, with_gradient.collect());
 }
 
 #[test]

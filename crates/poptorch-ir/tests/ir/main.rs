@@ -1,5 +1,7 @@
 //! The IR, through its public API.
 
+mod building;
+mod calls;
 mod cases;
 mod gradients;
 mod rules;

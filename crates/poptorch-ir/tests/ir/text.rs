@@ -7,7 +7,7 @@ use poptorch_tensor::{DType, Tensor};
 
 use crate::cases::{Case, cases};
 
-fn assert_round_trip(graph: &Graph) {
+pub(crate) fn assert_round_trip(graph: &Graph) {
     let text = graph.to_string();
     let parsed: Graph = text.parse().unwrap_or_else(|error| panic!("{error}\n{text}"));
     parsed.verify().unwrap();
@@ -39,8 +39,8 @@ fn every_op_and_primitive_parses_back() {
         assert_round_trip(&primitives);
         names.extend(primitives.nodes().filter_map(|(_, node)| Some(node.primitive()?.name())));
     }
-    let all = "assemble conv conv_filter_grad conv_input_grad cross_entropy gather map matmul pool pool_grad reduce \
-               scatter_add softmax view";
+    let all = "assemble call conv conv_filter_grad conv_input_grad cross_entropy gather map matmul pool pool_grad \
+               random reduce scatter_add softmax view";
     assert_eq!(names, all.split(' ').collect());
 }
 

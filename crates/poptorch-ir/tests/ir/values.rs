@@ -9,7 +9,11 @@ use crate::cases::{cases, floats};
 
 #[test]
 fn every_op_has_a_case() {
-    let covered: BTreeSet<_> = cases().map(|case| case.op().1.kind().name()).collect();
+    // These two need code, which a fixture cannot hold.
+    let calls = crate::calls::with_user_code();
+    let with_code =
+        calls.nodes().map(|(_, node)| node.kind().name()).filter(|name| ["custom", "host_call"].contains(name));
+    let covered: BTreeSet<_> = cases().map(|case| case.op().1.kind().name()).chain(with_code).collect();
     assert_eq!(covered, Op::names().collect());
 }
 

@@ -74,7 +74,7 @@ const OPS: &[(&str, i64, Rule)] = &[
     ("NegativeLogLikelihoodLoss", 12, reduce::negative_log_likelihood),
     ("Not", 1, |n| unary(n, B::not)),
     ("Or", 1, |n| binary(n, B::or)),
-    ("PRelu", 1, |n| binary(n, B::prelu)),
+    ("PRelu", 1, |n| binary(n, B::prelu_broadcast)),
     ("Pad", 1, index::pad),
     ("Pow", 1, |n| binary(n, B::pow)),
     ("Reciprocal", 1, |n| unary(n, B::reciprocal)),

@@ -39,11 +39,11 @@ section! { "Numerics";
     "automaticLossScalingSettings.gradientTensorTrackingMethod":
         Choice(0, &["AllNonViewChangingGradientTensors", "ConvAndMatmulGradients", "GradientsOfUserSpecifiedTensors"]),
         Is("AllNonViewChangingGradientTensors"), Effect,
-        "Which gradients are looked at.";
+        "Which gradients are looked at. The last choice is not yet available.";
     "ensureFp32LossScaleTensor": Flag, Is("false"), Effect,
         "Keeps the loss scale in f32 in a 16-bit model.";
     "strictOpVersions": Flag, Is("true"), Effect,
-        "Refuses to use an older version of a custom op than the one asked for.";
+        "Refuses a version of a custom op that says it is outdated in the model's opset.";
     "enableNonStableSoftmax": Flag, Is("false"), Later(&[]),
         "Skips subtracting the maximum in a softmax.";
     "enableStableNorm": Flag, Is("true"), Later(&[]),

@@ -74,7 +74,7 @@ fields! {
         tracked_gradients, with_tracked_gradients: TrackedGradients;
     /// Whether the loss scale is kept in f32 in a 16-bit model.
     "ensureFp32LossScaleTensor" => f32_loss_scale, with_f32_loss_scale: bool;
-    /// Whether an older version of a custom op than the one asked for is refused.
+    /// Whether a version of a custom op that says it is outdated in the model's opset is refused.
     "strictOpVersions" => strict_op_versions, with_strict_op_versions: bool;
 }
 

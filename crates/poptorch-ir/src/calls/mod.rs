@@ -1,0 +1,97 @@
+//! The ops that expand to one [`Call`]: loops, conditionals, host calls and custom ops.
+//!
+//! A call with effects gives one more output, an empty token, which the next such call reads. So the order of effects
+//! is plain data flow that no pass can upset, and no two such calls ever look alike.
+
+mod attributes;
+mod bind;
+mod body;
+pub(crate) mod control;
+pub(crate) mod custom;
+pub(crate) mod host;
+mod registry;
+
+use poptorch_primitive::{Call, Primitive};
+use poptorch_tensor::{DType, TensorType};
+use serde::{Deserialize, Serialize};
+
+pub use attributes::{AttributeValue, Attributes};
+pub use custom::{Custom, CustomGradient, CustomOp};
+pub use registry::{OpVersion, Registry, VersionPolicy};
+
+use crate::ops::Kind;
+use crate::{Graph, Node, NodeKind, Op, TensorId};
+
+/// What [`Call::callee`] holds, as JSON. Nested graphs are specialised, expanded, and in the text form.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+enum Callee {
+    Host { function: String },
+    Custom { op: Custom },
+    Loop { trips: u64, carried: usize, body: String },
+    If { results: usize, then: String, otherwise: String },
+}
+
+impl Callee {
+    fn call(&self, name: &str, outputs: &[TensorType]) -> Call {
+        Call::new(name, serde_json::json!(self).to_string(), outputs)
+    }
+}
+
+fn token_type() -> TensorType {
+    TensorType::new(DType::Bool, [0])
+}
+
+impl Graph {
+    /// The token of each node with effects, in order. Keeping these keeps every host call.
+    pub(crate) fn effects(&self) -> impl DoubleEndedIterator<Item = TensorId> + '_ {
+        self.nodes().filter_map(|(_, node)| self.token(node))
+    }
+
+    fn token(&self, node: &Node) -> Option<TensorId> {
+        let last = *node.outputs().last()?;
+        let has_effects = match node.kind() {
+            NodeKind::Op(op) => op.0.has_effects(),
+            // A result that merely has a token's type is kept when it need not be, which does no harm.
+            NodeKind::Primitive(Primitive::Call(_)) => self.ty(last) == Some(&token_type()),
+            _ => false,
+        };
+        has_effects.then_some(last)
+    }
+}
+
+impl Kind {
+    fn has_effects(&self) -> bool {
+        matches!(self, Self::HostCall(_)) || self.nested().any(Self::has_effects)
+    }
+
+    /// The ops directly inside a loop or a conditional.
+    pub(crate) fn nested(&self) -> impl Iterator<Item = &Self> {
+        let bodies = match self {
+            Self::Loop(repeat) => [Some(&repeat.body), None],
+            Self::If(choice) => [Some(&choice.then), Some(&choice.otherwise)],
+            _ => [None, None],
+        };
+        bodies.into_iter().flatten().flat_map(body::Body::ops)
+    }
+
+    pub(crate) fn nested_mut(&mut self) -> impl Iterator<Item = &mut Self> {
+        let bodies = match self {
+            Self::Loop(repeat) => [Some(&mut repeat.body), None],
+            Self::If(choice) => [Some(&mut choice.then), Some(&mut choice.otherwise)],
+            _ => [None, None],
+        };
+        bodies.into_iter().flatten().flat_map(body::Body::ops_mut)
+    }
+}
+
+impl Op {
+    /// The op's name in messages, which for a host call or a custom op is the user's.
+    pub(crate) fn title(&self) -> &str {
+        match &self.0 {
+            Kind::HostCall(call) => &call.function,
+            Kind::CustomCall(applied) => &applied.op.name,
+            _ => self.name(),
+        }
+    }
+}
