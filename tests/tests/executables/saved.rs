@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use poptorch_compiler::{
-    AdamW, Anchor, Attribute, Builder, Compiler, DType, Error, ExecutableError, InstructionSet, Mode, Optimizer, Options,
-    ParameterGroup, RmsProp, Session, Sgd, StepIo, Tensor, executable_metadata,
+    AdamW, Anchor, Attribute, Attributes, Builder, CallError, Compiler, Custom, CustomOp, DType, Error,
+    ExecutableError, InstructionSet, Mode, OpVersion, Optimizer, Options, ParameterGroup, RmsProp, Session, Sgd,
+    StepIo, Tensor, TensorType, TensorView, TensorViewMut, executable_metadata,
 };
 use poptorch_tests::{Classifier, floats, io};
 use tempfile::tempdir;
@@ -95,6 +96,44 @@ fn half_precision_random_numbers_and_odd_constants_survive() {
     assert!(found["picked"].values::<f32>().unwrap().iter().map(|value| value.to_bits()).eq(odd.map(f32::to_bits)));
 }
 
+/// Multiplies by its version.
+struct Scale(u32);
+
+impl CustomOp for Scale {
+    fn version(&self) -> OpVersion {
+        OpVersion::new("test", "scale", self.0)
+    }
+
+    fn infer(&self, inputs: &[TensorType], _: &Attributes) -> Result<Vec<TensorType>, CallError> {
+        Ok(inputs.to_vec())
+    }
+
+    fn run(&self, inputs: &[TensorView], outputs: &mut [TensorViewMut], _: &Attributes) -> Result<(), CallError> {
+        let pairs = outputs[0].values_mut::<f32>()?.iter_mut().zip(inputs[0].values::<f32>()?);
+        pairs.for_each(|(y, x)| *y = x * self.0 as f32);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_loop_of_custom_ops_loads_only_with_the_same_version_of_them() {
+    let compiler = |version| {
+        let mut g = Builder::new();
+        g.registry_mut().add_op(Scale(version)).unwrap();
+        let x = g.input("x", DType::F32, [1, 2]).unwrap();
+        let y = g.repeat(3, &[x], |g, _, carried| g.custom(Custom::new("test", "scale", 5), carried)).unwrap();
+        g.output("y", y[0]).unwrap();
+        Compiler::new(g.finish())
+    };
+    let (folder, mut session) = (tempdir().unwrap(), compiler(2).build().unwrap());
+    let path = folder.path().join("model");
+    save(compiler(2), &[Mode::Inference], &path);
+    session.load_executable(&path).unwrap();
+    assert_eq!((infer(&session, 1), session.cached_programs()), (vec![8.0; 2], 1));
+    let error = load_error(&mut compiler(3).build().unwrap(), &path).to_string();
+    assert!(error.contains("custom op `test.scale:2` is registered there and absent here"), "{error}");
+}
+
 #[test]
 fn a_file_made_for_another_session_is_refused_with_the_difference() {
     let sgd = || Sgd::new(0.1);
@@ -137,7 +176,10 @@ fn every_cut_and_every_flipped_byte_is_noticed() {
     let (path, mut session) = (folder.path().join("model"), line(0.5).optimizer(Sgd::new(0.5)).build().unwrap());
     let mut error_for = |bytes: &[u8]| {
         fs::write(&path, bytes).unwrap();
-        load_error(&mut session, &path)
+        let error = load_error(&mut session, &path);
+        // Overwriting a file makes some file systems wait for the disk.
+        fs::remove_file(&path).unwrap();
+        error
     };
     for at in 0..bytes.len() {
         assert!(matches!(error_for(&bytes[..at]), ExecutableError::Corrupt { .. }), "cut at {at}");

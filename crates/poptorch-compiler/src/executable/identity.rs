@@ -27,6 +27,8 @@ impl Identity {
         }));
         facts.push(("the list of outputs".into(), format!("{:?}", graph.outputs().map(|o| o.0).collect::<Vec<_>>())));
         facts.extend(task.pipeline.program_settings());
+        // A custom op's gradient is compiled in, and its version is all that can be known of its code.
+        facts.extend(graph.registry().op_versions().map(|op| (format!("custom op `{op}`"), "registered".into())));
         // The session has taken the weights' values, so those that are left are constants.
         let (ops, constants) = graph.outline();
         facts.push(("the hash of the model's ops".into(), hash([ops.as_bytes()])));

@@ -2,7 +2,10 @@
 
 /// Rows of the form `"key" | "alias": kind, default, support, "help";`.
 macro_rules! section {
-    ($title:literal; $($name:literal $(| $alias:literal)?: $kind:expr, $default:expr, $support:expr, $help:literal;)*) => {
+    (
+        $title:literal;
+        $($name:literal $(| $alias:literal)?: $kind:expr, $default:expr, $support:expr, $help:literal;)*
+    ) => {
         pub(super) const KEYS: &[crate::Key] = &[$(crate::Key {
             name: $name,
             aliases: &[$($alias)?],
