@@ -10,7 +10,7 @@ use crate::{Builder, Error, Graph, GraphError, Returned, TensorId};
 pub enum Anchor {
     /// The tensor itself.
     Value(TensorId),
-    /// The gradient of one micro-batch's loss with respect to a weight, an input or any other float, with no loss scale.
+    /// The gradient of one micro-batch's loss with respect to a weight, an input or any other float, unscaled.
     Gradient(TensorId),
     /// The value of a weight or buffer after the update.
     Updated(TensorId),

@@ -1,3 +1,4 @@
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -82,7 +83,7 @@ impl Session {
         self.write(&program, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
     }
 
-    /// As [`train`](Self::train), and also gives the model's outputs and the anchors, as [`infer_into`](Self::infer_into)
+    /// As [`train`](Self::train), and also gives the outputs and anchors, as [`infer_into`](Self::infer_into)
     /// does. Unless an output mode says otherwise, they are those of the last micro-batch.
     pub fn train_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
         let program = self.training_program(Mode::TrainingWithOutputs, io)?;
@@ -177,7 +178,12 @@ impl Session {
         let mut step = program.begin()?;
         program.connect(&mut step, io, outputs, &self.randomness)?;
         program.write_state(&mut step, &mut self.store)?;
-        Ok(run(step).inspect_err(|_| program.discard_gradients(&mut self.store))?)
+        // A host callback may panic, and the session outlives that if the caller catches it.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));
+        if !matches!(outcome, Ok(Ok(_))) {
+            program.discard_gradients(&mut self.store);
+        }
+        Ok(outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
     }
 
     pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {

@@ -17,14 +17,15 @@ const HELD: &str = "a step holds its workspace until it is dropped";
 #[must_use = "a step does nothing until it is run"]
 pub struct Step<'a> {
     pub(crate) executable: &'a Executable,
-    workspace: Option<Workspace>,
+    workspace: Option<Box<Workspace>>,
     /// The number of ports that have no buffer yet.
     unbound: usize,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Step<'a> {
-    pub(crate) fn new(executable: &'a Executable, mut workspace: Workspace) -> Self {
+    #[inline]
+    pub(crate) fn new(executable: &'a Executable, mut workspace: Box<Workspace>) -> Self {
         workspace.is_bound.fill(false);
         Self { executable, workspace: Some(workspace), unbound: executable.port_count, buffers: PhantomData }
     }

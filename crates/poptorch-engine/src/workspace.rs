@@ -75,7 +75,7 @@ pub(crate) struct Locker {
 }
 
 impl Workspace {
-    pub(crate) fn new(program: &Program, memory: &MemoryMap) -> Result<Self, EngineError> {
+    pub(crate) fn new(program: &Program, memory: &MemoryMap) -> Result<Box<Self>, EngineError> {
         let pages = Pages::new(memory.bytes())?;
         let operands = program.sets().iter().flat_map(ComputeSet::operands);
         let operands = operands.map(|operand| match &program.variable(operand.variable).storage {
@@ -85,7 +85,7 @@ impl Workspace {
             _ => ptr::null_mut(),
         });
         let (is_bound, streams) = (vec![false; program.variables().len()], Vec::with_capacity(STREAMS));
-        Ok(Self { operands: operands.collect(), is_bound, streams, staging: Vec::new(), pages })
+        Ok(Box::new(Self { operands: operands.collect(), is_bound, streams, staging: Vec::new(), pages }))
     }
 
     /// `memory` is the map from which this workspace was made.

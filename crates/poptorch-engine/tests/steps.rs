@@ -3,7 +3,8 @@
 use std::hint::black_box;
 use std::num::NonZeroUsize;
 
-use poptorch_engine::{Engine, EngineError, Executable};
+use poptorch_engine::{Engine, EngineError, Executable, Iterations};
+use poptorch_hostio::{Batching, Returned};
 use poptorch_kernels::Cpu;
 use poptorch_primitive::{Computation, Expr, Fault, Gather, Layout, Map, Primitive, Reduce, Reduction, Term};
 use poptorch_program::{ComputeSet, Cut, Operand, Partition, ProgramBuilder, Storage, VariableId};
@@ -169,4 +170,25 @@ fn an_arena_that_no_system_has_is_an_error() {
     vectors.map(Term::arg(0), x, huge);
     let loaded = Engine::new(NonZeroUsize::MIN, Cpu::detect()).unwrap().load(vectors.program.finish().unwrap());
     assert!(matches!(loaded, Err(EngineError::OutOfMemory { .. })));
+}
+
+#[test]
+fn iterations_stream_whole_buffers_and_refuse_others() {
+    let (executable, x, y) = chain(2, || Term::arg(0) * 3.0, 3);
+    let batching = Batching::new(2, 1, 1).unwrap();
+    let begin = || Iterations::new(executable.step().unwrap(), None, &batching);
+    let given = [vector(|at| at as f32), vector(|_| 1.0)].map(|chunk| chunk.bytes().to_vec()).concat();
+    let mut sum = vector(|_| f32::NAN);
+
+    let mut iterations = begin();
+    iterations.feed(x, &given).and_then(|()| iterations.drain(y, sum.bytes_mut(), Returned::Sum)).unwrap();
+    assert_eq!(iterations.run(None), Ok(None));
+    assert_eq!(sum, vector(|at| 9.0 * at as f32 + 9.0));
+
+    assert!(matches!(begin().feed(x, &given[1..]), Err(EngineError::BufferSize { .. })));
+    assert!(matches!(begin().feed(y, &given), Err(EngineError::ReadOnlyBuffer { .. })));
+    assert!(matches!(begin().drain(y, sum.bytes_mut(), Returned::All), Err(EngineError::BufferSize { .. })));
+    assert!(matches!(begin().drain(y, sum.bytes_mut(), Returned::Every(0)), Err(EngineError::Stream(_))));
+    // The streams of an earlier step are gone, though its workspace is reused.
+    assert!(matches!(begin().run(None), Err(EngineError::Unbound { .. })));
 }

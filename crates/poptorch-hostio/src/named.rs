@@ -47,11 +47,13 @@ macro_rules! named_tensors {
             }
 
             /// The tensors with their names, in order.
+            #[inline]
             pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> + Clone {
                 self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
             }
 
             /// The tensors for writing, with their names, in order.
+            #[inline]
             pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
                 self.tensors.iter_mut().map(|(name, tensor)| (name.as_str(), tensor))
             }
