@@ -96,8 +96,7 @@ def test_both_optimizers_follow_pytorch_through_a_short_last_batch(export, compa
 
 def scheduled(optimizer, make_schedule):
     schedule = make_schedule(optimizer)
-    step = optimizer.step
-    optimizer.step = lambda: (step(), schedule.step())
+    optimizer.register_step_post_hook(lambda *_: schedule.step())
     return optimizer
 
 

@@ -97,7 +97,12 @@ impl Optimizer {
             trained.weights.push(Weight { name: state.name.clone(), ty: state.ty.clone(), cohort, place });
         }
         trained.variables = self.variables(trained.cohorts.iter().map(|&(cohort, _)| cohort));
-        Ok(Self { trained: Some(Arc::new(trained)), ..self })
+        let tied = Self { trained: Some(Arc::new(trained)), ..self };
+        let mut own = model.states().filter(|(_, state)| state.role != Role::Optimizer);
+        if let Some((_, state)) = own.find(|(_, state)| tied.hyperparameters().any(|(name, ..)| name == state.name)) {
+            return Err(GraphError::DuplicateName { name: state.name.clone() }.into());
+        }
+        Ok(tied)
     }
 
     /// The moments, step counts and loss-scaling state for the model of [`for_model`](Self::for_model), under their

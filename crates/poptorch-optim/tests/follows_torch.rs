@@ -104,6 +104,23 @@ fn sgd_needs_no_map_of_scalars_and_adam_one_for_all_weights() {
 }
 
 #[test]
+fn clipping_measures_any_number_of_weights_of_any_shape_and_type() {
+    let mut g = Builder::new();
+    // Thirty-six of the weights have one element and four have none, so gradients of 2 have a norm of 12.
+    let pair = |at: usize| {
+        let shape: &[usize] = if at >= 36 { &[0, 2] } else { [&[][..], &[1], &[1, 1]][at % 3] };
+        let dtype = [DType::F16, DType::F32, DType::F64, DType::BF16][at % 4];
+        let full = |value: f64| Tensor::new(shape, &vec![value; shape.iter().product()]).unwrap().cast(dtype).unwrap();
+        (g.weight(&format!("w{at}"), full(1.0)).unwrap(), g.constant(full(2.0)))
+    };
+    let pairs: Vec<_> = (0..40).map(pair).collect();
+    Optimizer::from(Sgd::new(1.0).max_grad_norm(3.0)).update(&mut g, &pairs).unwrap();
+    let step = g.finish().evaluate(&[]).unwrap();
+    let values: Vec<_> = step.updates.iter().flat_map(|(_, value)| value.scalars()).collect();
+    assert!(values.len() == 36 && values.iter().all(|value| (value.to_f64() - 0.5).abs() < 1e-6), "{values:?}");
+}
+
+#[test]
 fn epsilon_does_not_vanish_for_a_16_bit_weight() {
     let graph = step_graph(&AdamW::new(0.25).weight_decay(0.0).into(), DType::F16);
     let step = graph.evaluate(&[("gradient", vector(DType::F16, [0.001, -0.001, 0.0, 0.0]))]).unwrap();

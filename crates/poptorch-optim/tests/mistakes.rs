@@ -62,6 +62,12 @@ fn settings_out_of_range_are_named() {
 }
 
 #[test]
+fn a_weight_cannot_have_the_name_of_a_hyperparameter() {
+    let model: Graph = "%learningRate___f32 = weight f32[]".parse().unwrap();
+    assert_refused(Optimizer::from(Sgd::new(0.1)).for_model(&model), "learningRate___f32");
+}
+
+#[test]
 fn named_attributes_are_each_needed_once() {
     let built = Optimizer::from(RmsProp::new(0.1).centered().momentum(Attribute::variable(0.5)));
     let all: Vec<_> = built.attributes().collect();
