@@ -86,6 +86,13 @@ impl<'a> Iterations<'a> {
         self.add(variable, Flow::Out(returned), buffer, chunks.map_err(Box::new)?)
     }
 
+    /// Leaves out the update, so that what the micro-batches accumulate waits for a later one.
+    pub fn without_update(mut self) -> Self {
+        self.update = None;
+        self.counter = self.counter.map(|([in_step, _], value)| ([in_step, None], value));
+        self
+    }
+
     /// Runs every micro-batch, and returns the mean of their losses if the program has one.
     ///
     /// A fault ends the step. The micro-batches and updates before it have run.

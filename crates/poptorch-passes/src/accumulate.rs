@@ -24,6 +24,9 @@ pub enum Accumulation {
 }
 
 impl Accumulation {
+    /// The `f64` state that tells a running mean how many times the next gradient's weight it already holds.
+    pub const COUNT: &str = COUNT;
+
     /// Whether `state` is an accumulator. Every update leaves those at zero, and zeroing them discards what they hold.
     pub fn owns(state: &State) -> bool {
         state.role == Role::Optimizer && (state.name.starts_with(ACCUMULATOR) || state.name == COUNT)

@@ -31,7 +31,7 @@ section! { "Numerics";
     "automaticLossScalingSettings.enabled": Flag, Is("false"), Effect,
         "Adapts the loss scale to the size of the gradients.";
     "automaticLossScalingSettings.binEdgeLocation": Real(0.0, 1.0), Is("0.125"), Effect,
-        "The size from which a gradient counts as large, as a fraction of the largest f16.";
+        "The size from which a gradient counts as large, as a fraction of the maximum of its type.";
     "automaticLossScalingSettings.thresholdUpperCountProportion": Real(0.0, 1.0), Is("1e-7"), Effect,
         "The share of large gradients above which the scale is halved. Otherwise it is doubled.";
     "automaticLossScalingSettings.updatePeriod": POSITIVE, Is("1"), Effect,

@@ -62,7 +62,7 @@ fields! {
     "enableFloatingPointChecks" => floating_point_checks, with_floating_point_checks: bool;
     /// Whether the loss scale adapts to the size of the gradients.
     "automaticLossScalingSettings.enabled" => automatic_loss_scaling, with_automatic_loss_scaling: bool;
-    /// The size from which a gradient counts as large, as a fraction of the largest f16.
+    /// The size from which a gradient counts as large, as a fraction of the maximum of its type.
     "automaticLossScalingSettings.binEdgeLocation" => loss_scaling_bin_edge, with_loss_scaling_bin_edge: f64;
     /// The share of large gradients above which the loss scale is halved. Otherwise it is doubled.
     "automaticLossScalingSettings.thresholdUpperCountProportion" =>
