@@ -28,7 +28,7 @@ LIMITS = re.compile(
 # This case counts the overhang of a last window as padding. ONNX Runtime and PyTorch do not, and nor do we.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
-# These expect the very numbers of NumPy's generator, and dropout in inference. Here it drops only in a training step.
+# These expect the very numbers of NumPy's generator, so only each element's two possible values can be checked.
 DRAWN_BY_NUMPY = ("test_training_dropout", "test_training_dropout_default")
 
 
@@ -63,8 +63,6 @@ def check(case, poptorch, folder):
     # A case states the opset in which its op last changed.
     model.opset_import[0].version = max(model.opset_import[0].version, 7)
     node, given = model.graph.node[0], dict(zip((each.name for each in model.graph.input), inputs, strict=True))
-    if case.name in DRAWN_BY_NUMPY:
-        outputs = inputs[:1]
     if case.name == DISPUTED:
         outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
     constants = [name for position, name in enumerate(node.input) if must_be_constant(node.op_type, position)]
@@ -81,6 +79,10 @@ def check(case, poptorch, folder):
             return False
         raise AssertionError(f"{case.name}: {failure}") from None
     with np.load(folder / "out.npz") as found:
+        if case.name in DRAWN_BY_NUMPY:
+            is_kept = found[node.output[0]] != 0
+            assert 0 < is_kept.sum() < is_kept.size
+            outputs = [inputs[0] * is_kept / (1 - inputs[1])]
         for output, expected in zip(model.graph.output, outputs, strict=True):
             np.testing.assert_allclose(
                 found[output.name], expected, rtol=case.rtol, atol=case.atol, err_msg=case.name, strict=True

@@ -29,7 +29,8 @@ pub(crate) fn bench(args: &BenchArgs) -> Result<Report> {
     if let (None, Some(flag)) = (&optimizer, args.training.any_given()) {
         return Err(wrong_call(format!("{flag} applies only to training; add --optimizer, or leave it out")));
     }
-    let (options, model) = (args.session.training_options(&args.training)?, Model::open(&args.model)?);
+    let (options, model) =
+        (args.session.training_options(&args.training)?, Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?);
     let given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
     match optimizer {
         Some(optimizer) => training(args, model, given, optimizer, options),

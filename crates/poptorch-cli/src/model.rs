@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use poptorch_ir::{Dim, Graph, GraphError, Input, Role};
-use poptorch_onnx::OnnxModel;
+use poptorch_onnx::{OnnxError, OnnxModel};
 use poptorch_train::fixed_batch_size;
 use wildmatch::WildMatch;
 
@@ -21,9 +21,9 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    pub(crate) fn open(args: &ModelArgs) -> Result<Self> {
+    pub(crate) fn open(args: &ModelArgs, import: fn(&OnnxModel) -> Result<Graph, OnnxError>) -> Result<Self> {
         let file = OnnxModel::open(&args.path)?;
-        let graph = file.graph()?;
+        let graph = import(&file)?;
         let mut inputs: Vec<_> = graph.inputs().map(|(_, input)| input.clone()).collect();
         for (name, sizes) in &args.shapes {
             let at = position_of(&inputs, name)?;

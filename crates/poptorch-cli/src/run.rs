@@ -18,7 +18,7 @@ use crate::report::Report;
 
 pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options()?);
-    let model = Model::open(&args.model)?;
+    let model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
     let given = Given::read(&model.inputs, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
     let used = given.paths.iter().chain([&args.model.path]).map(AsRef::as_ref).chain(model.file.data_files());

@@ -64,7 +64,7 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     if args.training.labels.is_none() && !is_own_loss {
         return Err(wrong_call("training needs --labels, or --loss output:NAME if the model computes its own loss"));
     }
-    let mut model = Model::open(&args.model)?;
+    let mut model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph_for_training)?;
     model.freeze(&args.training.freeze)?;
     let mut given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
     if is_own_loss {

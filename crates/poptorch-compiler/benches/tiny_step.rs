@@ -62,7 +62,7 @@ fn session() -> Result<Session, Error> {
     let loss = g.mse(y, target)?;
     g.output("y", y)?;
     g.set_loss(loss)?;
-    Compiler::new(g.finish()).optimizer(Sgd::new(LEARNING_RATE.into())).build()
+    Compiler::new(g.finish()).optimizer(Sgd::new(f64::from(LEARNING_RATE))).build()
 }
 
 struct ByHand {

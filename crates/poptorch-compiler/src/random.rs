@@ -74,7 +74,13 @@ impl Randomness {
 }
 
 pub(crate) fn precision(options: &Options) -> Precision {
-    let precision = Precision::default();
+    let mut precision = Precision::default();
+    if options.matmul_partials() == crate::PartialsType::Half {
+        precision = precision.with_narrow_matmul_partials();
+    }
+    if options.convolution_partials() == crate::PartialsType::Half {
+        precision = precision.with_narrow_convolution_partials();
+    }
     let precision = if options.stochastic_rounding() { precision.with_stochastic_rounding() } else { precision };
     if options.floating_point_checks() { precision.with_float_checks() } else { precision }
 }

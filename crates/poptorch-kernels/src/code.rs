@@ -5,6 +5,7 @@ use poptorch_tensor::DType;
 
 use crate::call::Call;
 use crate::conv::ConvKernel;
+use crate::gemm::Gemm;
 use crate::lanes::Routine;
 use crate::map::MapKernel;
 use crate::matmul::MatmulKernel;
@@ -42,10 +43,13 @@ impl Code {
             Primitive::Random(random) => Self::Random(RandomKernel::new(random)?),
             Primitive::FloatCheck(_) if float_check::supports(computation.operands()) => Self::FloatCheck,
             _ if computation.operands()[0].dtype != DType::F32 => return None,
-            Primitive::Contraction(contraction) => match (&contraction.product, Routine::new(&contraction.epilogue)?) {
-                (Product::Matmul, epilogue) => Self::Matmul(MatmulKernel::new(epilogue, layouts, block, cpu)),
-                (product, epilogue) => Self::Conv(ConvKernel::new(product, epilogue, cpu)?),
-            },
+            Primitive::Contraction(contraction) => {
+                let (gemm, epilogue) = (Gemm::new(cpu, contraction.partials)?, Routine::new(&contraction.epilogue)?);
+                match &contraction.product {
+                    Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
+                    product => Self::Conv(ConvKernel::new(product, gemm, epilogue)?),
+                }
+            }
             Primitive::Pool(pool) => Self::Pool(PoolKernel::new(pool)?),
             Primitive::PoolGrad(gradient) => Self::PoolGrad(PoolKernel::new(&gradient.pool)?),
             Primitive::Softmax(softmax) if matches!(softmax.kind, SoftmaxKind::Plain | SoftmaxKind::Log) => {

@@ -18,9 +18,9 @@ pub(crate) struct MatmulKernel {
 }
 
 impl MatmulKernel {
-    pub(crate) fn new(epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
+    pub(crate) fn new(gemm: Gemm, epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
         let left = usize::from(estimate(1, layouts, block, cpu) < estimate(0, layouts, block, cpu));
-        Self { gemm: Gemm::new(cpu), epilogue, left }
+        Self { gemm, epilogue, left }
     }
 
     pub(crate) fn scratch_bytes(&self, block: &[usize]) -> usize {

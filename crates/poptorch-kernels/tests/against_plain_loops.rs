@@ -7,7 +7,7 @@ use poptorch_primitive::{
     BinaryOp, Computation, Contraction, Conv, CrossEntropy, Expr, Fault, Layout, Map, Pool, PoolGrad, Pooling,
     Primitive, Product, Reduce, Reduction, Rounding, Scores, Softmax, SoftmaxKind, Term, UnaryOp, Window,
 };
-use poptorch_tensor::DType::{Bool, F32, F64, I64, U8};
+use poptorch_tensor::DType::{BF16, Bool, F16, F32, F64, I64, U8};
 use poptorch_tensor::{Shape, Tensor};
 use rand::Rng;
 use rand::seq::IndexedRandom;
@@ -49,6 +49,22 @@ fn matmul() {
         let [m, k, n] = limits.map(|limit| if random.random_bool(0.02) { 0 } else { odd_size(random, limit) });
         let stack: &[usize] = [&[][..], &[], &[], &[2], &[2, 1]].choose(random).unwrap();
         check_product(random, Product::Matmul, &[stack, &[m, k]].concat(), &[stack, &[k, n]].concat());
+    });
+}
+
+#[test]
+fn matmul_with_narrow_partial_sums() {
+    for_seeds(40, |random| {
+        let [m, k, n] = [17, 515, 65].map(|limit| odd_size(random, limit));
+        let (partials, inputs) =
+            (*[F16, BF16].choose(random).unwrap(), [tensor(random, F32, &[m, k]), tensor(random, F32, &[k, n])]);
+        check(
+            random,
+            Contraction::new(Product::Matmul, Expr::identity(F32)).with_partials(partials),
+            &inputs,
+            &[],
+            EXACT,
+        );
     });
 }
 

@@ -43,6 +43,14 @@ impl OnnxModel {
         import::import(&self.proto, &self.weights).map_err(|problem| OnnxError::loading(&self.path, problem))
     }
 
+    /// The graph of the model as [`save`](Self::save) writes it: its batch norms and dropouts act as in training only
+    /// in a training step, even if the file was exported in training mode. Use it to train and validate.
+    pub fn graph_for_training(&self) -> Result<Graph, OnnxError> {
+        let mut proto = self.proto.clone();
+        save::leave_training_mode(proto.main_mut());
+        import::import(&proto, &self.weights).map_err(|problem| OnnxError::loading(&self.path, problem))
+    }
+
     /// The ways in which training this file may differ from training the model that it was exported from, each with
     /// its cure. Show them to whoever trains it; they do not concern inference.
     pub fn training_warnings(&self) -> impl Iterator<Item = &str> {

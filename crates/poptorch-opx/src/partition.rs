@@ -26,6 +26,7 @@ pub(crate) fn reduction_parts(computation: &Computation, inputs: &[Operand]) -> 
             let by_work = depth.saturating_mul(outputs) / BLOCK_ELEMENTS;
             (if is_outer_kept { by_work / outputs } else { by_work }).min(depth / 64)
         }
+        Primitive::Contraction(contraction) if contraction.partials.is_some() => 1,
         // Writing and adding a partial result must cost little beside computing it.
         Primitive::Contraction(contraction) => match contraction.product {
             Product::Matmul => (depth / 1024).min((32 << 10) / outputs),

@@ -36,6 +36,7 @@ mod fold;
 mod fuse;
 mod loss_scale;
 mod order;
+mod partials;
 mod pipeline;
 mod pool_grad;
 mod precision;

@@ -1,9 +1,11 @@
 //! Where random numbers, 16-bit floats and floating-point checks enter the list of passes.
 
 use poptorch_ir::{Graph, GraphError};
+use poptorch_primitive::Product;
 
 use crate::dead::remove_dead;
 use crate::float_checks::{check_floats, label_gradients, label_ops};
+use crate::partials::expand_with_narrow_partials;
 use crate::stochastic::round_stochastically;
 use crate::widen::{has_narrow_floats, widen};
 
@@ -13,6 +15,8 @@ use crate::widen::{has_narrow_floats, widen};
 pub struct Precision {
     rounds_stochastically: bool,
     checks_floats: bool,
+    narrows_matmul_partials: bool,
+    narrows_convolution_partials: bool,
 }
 
 impl Precision {
@@ -24,6 +28,16 @@ impl Precision {
     /// Stops the step, before any state has changed, at the first op that makes a NaN or an infinity.
     pub fn with_float_checks(self) -> Self {
         Self { checks_floats: true, ..self }
+    }
+
+    /// Keeps the running sums of matrix products of 16-bit floats in 16 bits.
+    pub fn with_narrow_matmul_partials(self) -> Self {
+        Self { narrows_matmul_partials: true, ..self }
+    }
+
+    /// Keeps the running sums of convolutions of 16-bit floats, and of their gradients, in 16 bits.
+    pub fn with_narrow_convolution_partials(self) -> Self {
+        Self { narrows_convolution_partials: true, ..self }
     }
 
     /// Readies a graph of ops to be differentiated.
@@ -39,7 +53,10 @@ impl Precision {
         if self.checks_floats {
             label_ops(&mut graph);
         }
-        graph = graph.expand()?;
+        let (matmuls, convolutions) = (self.narrows_matmul_partials, self.narrows_convolution_partials);
+        let is_chosen = |product: &Product| if *product == Product::Matmul { matmuls } else { convolutions };
+        graph =
+            if matmuls || convolutions { expand_with_narrow_partials(&graph, is_chosen)? } else { graph.expand()? };
         if has_narrow_floats(&graph) {
             graph = widen(&graph)?;
         }

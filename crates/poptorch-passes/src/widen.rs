@@ -45,7 +45,7 @@ fn is_narrow(dtype: DType) -> bool {
 }
 
 /// The 16-bit tensor of which `tensor` is a widened copy, or a view of one.
-fn narrow_source(graph: &Graph, tensor: TensorId) -> Option<TensorId> {
+pub(crate) fn narrow_source(graph: &Graph, tensor: TensorId) -> Option<TensorId> {
     let (Primitive::Map(map), &[source]) = made_by(graph, storage(graph, tensor))? else { return None };
     let widens =
         matches!(*map.expr.nodes(), [(ExprNode::Arg(0), from), (ExprNode::Cast(0), DType::F32)] if is_narrow(from));

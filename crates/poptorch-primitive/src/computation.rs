@@ -221,7 +221,11 @@ impl Computation {
     pub fn partial_reduction(&self) -> Option<Reduction> {
         match &self.primitive {
             Primitive::Reduce(reduce) => Some(reduce.reduction),
-            Primitive::Contraction(contraction) if contraction.epilogue.is_identity() => Some(Reduction::Sum),
+            Primitive::Contraction(contraction)
+                if contraction.epilogue.is_identity() && contraction.partials.is_none() =>
+            {
+                Some(Reduction::Sum)
+            }
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! Sums of products, with the elementwise work that follows them.
 
-use poptorch_tensor::{Scalar, Shape, TensorType};
+use poptorch_tensor::{DType, Scalar, Shape, TensorType};
 use serde::{Deserialize, Serialize};
 
 use crate::computation::Rules;
@@ -21,6 +21,10 @@ pub struct Contraction {
     pub product: Product,
     /// Takes the product, then the inputs after the second, which have the product's shape. Gives the outputs.
     pub epilogue: Expr,
+    /// A narrower type to which each running sum is rounded after every [`PARTIAL_TERMS`](Self::PARTIAL_TERMS) terms,
+    /// and at its end. A convolution's terms may be taken in any order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partials: Option<DType>,
 }
 
 /// The kinds of [`Contraction`].
@@ -39,14 +43,33 @@ pub enum Product {
 }
 
 impl Contraction {
+    /// The terms that are added to a sum between two roundings to the type of its [`partials`](Self::partials).
+    pub const PARTIAL_TERMS: usize = 16;
+
     /// A product followed by `epilogue`.
     pub fn new(product: Product, epilogue: Expr) -> Self {
-        Self { product, epilogue }
+        Self { product, epilogue, partials: None }
+    }
+
+    /// The same sums, followed by another epilogue.
+    pub fn with_epilogue(self, epilogue: Expr) -> Self {
+        Self { epilogue, ..self }
+    }
+
+    /// The same product, with its running sums rounded to `partials`.
+    pub fn with_partials(self, partials: DType) -> Self {
+        Self { partials: Some(partials), ..self }
     }
 
     fn sum(&self, operands: &[TensorType], block: &Region, index: &[usize], data: &dyn Elements) -> Scalar {
-        let mut total = Scalar::Int(0);
-        let mut take = |a: &[usize], b: &[usize]| total = add(total, multiply(data.read(0, a), data.read(1, b)));
+        let (mut total, mut terms) = (Scalar::Int(0), 0);
+        let round = |total: Scalar| self.partials.map_or(total, |partials| partials.cast(total));
+        let mut take = |a: &[usize], b: &[usize]| {
+            (total, terms) = (add(total, multiply(data.read(0, a), data.read(1, b))), terms + 1);
+            if terms % Self::PARTIAL_TERMS == 0 {
+                total = round(total);
+            }
+        };
         let (a, b, summed) = (&operands[0].shape, &operands[1].shape, &block[index.len()..]);
         match &self.product {
             Product::Matmul => {
@@ -57,7 +80,7 @@ impl Contraction {
             Product::ConvInputGrad(conv, _) => conv.input_grad_terms(a, b, index, &mut take),
             Product::ConvFilterGrad(conv) => conv.filter_grad_terms(a, b, summed, index, &mut take),
         }
-        operands[0].dtype.cast(total)
+        operands[0].dtype.cast(round(total))
     }
 }
 

@@ -1,5 +1,5 @@
 use poptorch_compiler::{
-    AdamW, BatchNorm, Compiler, Conv, DType, Gemm, Graph, Mode, Options, PartialsType, Pool, Sgd, StepIo, Tensor,
+    AdamW, BatchNorm, Compiler, Conv, DType, Gemm, Graph, Mode, Options, Pool, Sgd, StepIo, Tensor,
 };
 use poptorch_kernels::{Cpu, InstructionSet, Kernel};
 use poptorch_passes::{Pipeline, Precision};
@@ -144,21 +144,45 @@ fn a_chain_of_ops_is_one_pass_that_rounds_after_each() {
 }
 
 #[test]
-fn partial_sums_are_floats_and_half_is_refused() {
-    let float = Options::default().with_matmul_partials(PartialsType::Float);
-    // A sum in f16 would stop growing at 2048.
-    let session = session_of(float.with_convolution_partials(PartialsType::Float), |g| {
-        g.input("x", DType::F16, [5000]).and_then(|x| g.matmul(x, x))
+fn partial_sums_are_floats_unless_half_is_asked_for() {
+    // 2048 first, then terms of which sixteen make 0.5: too little to move a sum in f16, whose step there is 2.
+    let terms = (0..16 * 65).map(|at| {
+        if at == 0 {
+            2048.0
+        } else if at < 16 {
+            0.0
+        } else {
+            1.0 / 32.0
+        }
+        .into()
     });
-    assert_eq!(values(&session.infer(&StepIo::new().input("x", &full(DType::F16, 5000, 1.0))).unwrap()["y"]), [5000.0]);
-    for (key, value) in [
-        ("partialsTypeMatMuls", "half"),
-        ("matmulOptions", "partialsType=half"),
-        ("convolutionOptions", "partialsType=half"),
+    let x = Tensor::from_scalars(poptorch_compiler::TensorType::new(DType::F16, [16 * 65]), terms).unwrap();
+    let ones = full(DType::F16, 16 * 65, 1.0);
+    for (key, value, expected) in [
+        ("partialsTypeMatMuls", "float", [2080.0, 2080.0, 2080.0]),
+        ("partialsTypeMatMuls", "half", [2048.0, 2080.0, 2080.0]),
+        ("matmulOptions", "partialsType=half", [2048.0, 2080.0, 2080.0]),
+        ("convolutionOptions", "partialsType=half", [2080.0, 2048.0, 2080.0]),
     ] {
-        let mut options = Options::default();
-        options.set(key, value).unwrap();
-        let error = Compiler::new(network(DType::F16).graph().clone()).options(options).build().unwrap_err();
-        assert!(error.to_string().contains(key), "{error}");
+        let sums = ["matmul", "convolution", "matmul after a cast to f32"].map(|case| {
+            let mut options = Options::default();
+            options.set(key, value).unwrap();
+            let session = session_of(options, |g| {
+                let (x, w) = (g.input("x", DType::F16, [16 * 65])?, g.input("w", DType::F16, [16 * 65])?);
+                match case {
+                    "matmul" => g.matmul(x, w),
+                    "convolution" => {
+                        let (x, w) = (g.reshape(x, [1, -1, 1])?, g.reshape(w, [1, -1, 1])?);
+                        g.conv(x, w, None, Conv::default())
+                    }
+                    _ => {
+                        let (x, w) = (g.cast(x, DType::F32)?, g.cast(w, DType::F32)?);
+                        g.matmul(x, w)
+                    }
+                }
+            });
+            values(&session.infer(&StepIo::new().input("x", &x).input("w", &ones)).unwrap()["y"])[0]
+        });
+        assert_eq!(sums, expected, "{key}={value}");
     }
 }

@@ -11,12 +11,12 @@ use poptorch_primitive::{Conv, Product};
 use poptorch_tensor::TensorType;
 use smallvec::SmallVec;
 
+use crate::Scratch;
 use crate::call::Call;
 use crate::gemm::{Epilogue, Factor, Gemm};
 use crate::lanes::{Machine, Routine};
 use crate::nest::{MAX_RANK, Offsets};
 use crate::simd::Simd;
-use crate::{Cpu, Scratch};
 use image::{Image, Padder};
 
 /// One entry for each axis.
@@ -39,14 +39,14 @@ pub(crate) struct ConvKernel {
 }
 
 impl ConvKernel {
-    pub(crate) fn new(product: &Product, epilogue: Routine, cpu: &Cpu) -> Option<Self> {
+    pub(crate) fn new(product: &Product, gemm: Gemm, epilogue: Routine) -> Option<Self> {
         let (direction, conv) = match product {
             Product::Conv(conv) => (Direction::Forward, conv),
             Product::ConvInputGrad(conv, _) => (Direction::InputGrad, conv),
             Product::ConvFilterGrad(conv) => (Direction::FilterGrad, conv),
             _ => return None,
         };
-        Some(Self { direction, conv: conv.clone(), gemm: Gemm::new(cpu), epilogue, padder: Padder::new()? })
+        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder: Padder::new()? })
     }
 
     pub(crate) fn scratch_bytes(&self, types: &[TensorType], block: &[usize]) -> usize {

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use poptorch_primitive::Contraction;
+use poptorch_tensor::DType;
+
 use super::ahead::Ahead;
 use super::pack::PACKED_ROWS;
 use super::{Factor, parts};
@@ -27,6 +30,8 @@ pub(crate) struct Gemm {
     /// The most values of the right factor that are packed at once.
     packed_values: usize,
     tile_columns: usize,
+    /// The 16-bit type to which sums are rounded after each stretch.
+    partials: Option<DType>,
 }
 
 /// The cuts of one product.
@@ -43,6 +48,7 @@ pub(super) struct Blocking {
     pub(super) packs_left: bool,
     pub(super) fetches_right: bool,
     pub(super) fetches_sums: bool,
+    pub(super) partials: Option<DType>,
 }
 
 /// The part of a product that is computed with one packing of the right factor.
@@ -53,16 +59,17 @@ pub(super) struct Pass {
 }
 
 impl Gemm {
-    pub(crate) fn new(cpu: &Cpu) -> Self {
+    pub(crate) fn new(cpu: &Cpu, partials: Option<DType>) -> Option<Self> {
         // Never less than lets a short stretch fill a tile, even when the room is halved.
         let (tile_columns, half_cache) = (cpu.tile().1, cpu.cache_bytes() / 2 / size_of::<f32>());
-        Self { packed_values: half_cache.max(2 * SHORT_STRETCH * tile_columns), tile_columns }
+        let gemm = Self { packed_values: half_cache.max(2 * SHORT_STRETCH * tile_columns), tile_columns, partials };
+        matches!(partials, None | Some(DType::F16 | DType::BF16)).then_some(gemm)
     }
 
     /// Enough for any product of at most these sizes, with the lists of offsets of both factors.
     pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
         let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));
-        let band = if depth > SHORT_STRETCH { BAND_ROWS } else { PACKED_ROWS };
+        let band = if depth > SHORT_STRETCH || self.partials.is_some() { BAND_ROWS } else { PACKED_ROWS };
         let sums = band.min(rows.saturating_add(TILE_ROWS)) * pitch(wide);
         let floats = [PACKED_ROWS * deep, self.packed_values.min(wide * deep), sums].map(Scratch::bytes_of::<f32>);
         let lists = [rows, columns, depth, depth, deep].map(Scratch::bytes_of::<isize>);
@@ -79,6 +86,7 @@ impl Gemm {
         let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
         let is_short = packs_left || (fetches_right && right.outer.step == Some(1));
         let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
+        let longest = if self.partials.is_some() { Contraction::PARTIAL_TERMS } else { longest };
         let stretch = even_part(depth, longest.min(room / tile / MAX_LANES * MAX_LANES), MAX_LANES).min(depth).max(1);
         let group = even_part(columns, (room / stretch).min(MAX_COLUMNS) / tile * tile, tile);
         let pitch = pitch(group.min(columns));
@@ -92,6 +100,7 @@ impl Gemm {
             packs_left,
             fetches_right,
             fetches_sums: stretch < depth && rows * pitch > self.packed_values / 2,
+            partials: self.partials,
         }
     }
 }
@@ -151,14 +160,15 @@ mod tests {
         for (tile_columns, packed_values) in
             [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
         {
-            let gemm = Gemm { packed_values, tile_columns };
+            let gemm = Gemm { packed_values, tile_columns, partials: None };
             for (rows, columns, depth) in
                 sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
             {
-                for case in 0..8 {
+                for case in 0..16 {
+                    let gemm = Gemm { partials: (case >= 8).then_some(DType::F16), ..gemm };
                     let steps = |bit: usize| if case >> bit & 1 == 0 { [1, 9] } else { [9, 1] };
                     let blocking =
-                        gemm.blocking(&factor(rows, depth, steps(0)), &factor(columns, depth, steps(1)), case >= 4);
+                        gemm.blocking(&factor(rows, depth, steps(0)), &factor(columns, depth, steps(1)), case & 4 != 0);
                     let lists = [rows, columns, depth, depth, blocking.stretch].map(Scratch::bytes_of::<isize>);
                     let taken: usize = blocking.buffers().map(Scratch::bytes_of::<f32>).into_iter().chain(lists).sum();
                     let announced = gemm.scratch_bytes(rows, columns, depth) - Ahead::scratch_bytes();

@@ -14,6 +14,8 @@ mod tile;
 
 use std::ops::Range;
 
+use poptorch_tensor::DType;
+
 use ahead::{Ahead, Share};
 pub(crate) use blocking::Gemm;
 use blocking::{Blocking, Pass};
@@ -21,10 +23,10 @@ pub(crate) use epilogue::Epilogue;
 use pack::{PACKED_ROWS, Panels};
 use tile::Tile;
 
-use crate::Scratch;
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::nest::Offsets;
 use crate::simd::Simd;
+use crate::{Scratch, half};
 
 /// A matrix whose element `(i, k)` is at `start + outer[i] + depth[k]`.
 #[derive(Clone, Copy)]
@@ -108,6 +110,11 @@ impl Product<'_> {
                     self.look_ahead(pass, next, &group, &strip, sums);
                     let within = strip.start - group.start..strip.end - group.start;
                     self.multiply_strip(simd, &left, within, &panels, sums, depth.start > 0);
+                    if let Some(partials) = blocking.partials {
+                        let rows = (0..strip.len())
+                            .map(|row| std::slice::from_raw_parts_mut(sums.add(row * blocking.pitch), columns.len()));
+                        rows.for_each(|row| round(simd, partials, row));
+                    }
                     if finishes {
                         epilogue.finish(simd, strip, columns.clone(), sums, blocking.pitch);
                     }
@@ -190,6 +197,16 @@ impl Product<'_> {
             }
         }
     }
+}
+
+fn round<S: Simd>(simd: S, partials: DType, sums: &mut [f32]) {
+    simd.compile(
+        #[inline(always)]
+        || match partials {
+            DType::F16 => sums.iter_mut().for_each(|sum| *sum = half::round_to_f16(*sum)),
+            _ => sums.iter_mut().for_each(|sum| *sum = half::round_to_bf16(*sum)),
+        },
+    );
 }
 
 /// `range` in consecutive parts of at most `length`.

@@ -68,7 +68,9 @@ impl SmallKernel {
                 Some(Self { totals: Some(targets), ..new(&reduce.expr, plan)? })
             }
             Primitive::Contraction(product)
-                if product.product == Product::Matmul && computation.inputs()[0].dtype == DType::F32 =>
+                if product.product == Product::Matmul
+                    && product.partials.is_none()
+                    && computation.inputs()[0].dtype == DType::F32 =>
             {
                 let (factors, plan) = Factors::plan(layouts, inputs, lanes)?;
                 Some(Self { first_argument: 1, factors: Some(factors), ..new(&product.epilogue, plan)? })

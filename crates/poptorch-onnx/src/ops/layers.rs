@@ -115,9 +115,16 @@ pub(super) fn dropout(n: &mut Node) -> Outputs {
         n.refuse("a ratio that is not a constant");
         return Ok(vec![x, x]);
     };
+    if is_training && ratio != 0.0 && n.optional(2).and_then(|training| n.constant_scalar(training)).is_none() {
+        n.refuse("a training mode that is not a constant");
+    }
     // Before opset 12 the mask has no defined value.
     if !n.is_read(1) || n.opset < 12 {
-        return one(if ratio == 0.0 { Ok(x) } else { n.dropout(x, ratio) });
+        return one(match is_training {
+            _ if ratio == 0.0 => Ok(x),
+            true => n.dropout_training(x, ratio),
+            false => n.dropout(x, ratio),
+        });
     }
     if is_training && ratio != 0.0 {
         n.refuse("training mode on and a mask that is read");

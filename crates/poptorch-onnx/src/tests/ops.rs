@@ -32,7 +32,7 @@ fn each_opset_has_its_own_semantics() {
         (10, "y = Pad(x) pads=[-4,2]", &signed, vector(&[0.0])),
         (7, "y = Dropout(x) ratio=0.5", &signed, signed.clone()),
         (12, "y = Dropout(x,zero,yes)", &signed, signed.clone()),
-        (12, "y = Dropout(x,,yes)", &signed, signed.clone()),
+        (12, "y = Dropout(x)", &signed, signed.clone()),
         (13, "y = Gather(x,last) axis=-1", &grid, floats(&[2, 1], &[3.0, 6.0])),
         (
             19,

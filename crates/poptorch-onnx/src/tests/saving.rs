@@ -103,7 +103,8 @@ fn dropout_drops_in_training_and_is_saved_in_inference_mode() {
     let (path, ones) = (folder.path().join("saved.onnx"), filled(&[1000], 1.0));
     model.save(&path, []).unwrap();
     assert_eq!(crate::OnnxModel::open(&path).unwrap().proto.main().node[0].input, ["x", "ratio"]);
-    for graph in [model.graph().unwrap(), load(&path).unwrap()] {
+    assert_ne!(run(&model.graph().unwrap(), &ones), ones, "training mode drops in inference too");
+    for graph in [model.graph_for_training().unwrap(), load(&path).unwrap()] {
         assert_eq!(run(&graph, &ones), ones);
         let dropped = run(&graph.with_dropout().unwrap(), &ones);
         let kept: Vec<_> = dropped.values::<f32>().unwrap().iter().filter(|&&value| value != 0.0).collect();

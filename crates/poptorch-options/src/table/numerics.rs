@@ -20,11 +20,11 @@ section! { "Numerics";
         "Rounds to 16-bit floats up or down at random, so that small updates survive on average.";
     "enableFloatingPointChecks": Flag, Is("false"), Effect,
         "Stops a step at the op that makes a NaN or an infinity.";
-    "partialsTypeMatMuls": PARTIALS, Auto("that of matmulOptions, else float"), Later(&["float"]),
-        "The type of the partial sums in products of 16-bit matrices. The CPU always sums in float.";
-    "matmulOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Later(&["partialsType=float"]),
+    "partialsTypeMatMuls": PARTIALS, Auto("that of matmulOptions, else float"), Effect,
+        "The type of the partial sums in products of 16-bit matrices. On the CPU, half is slower.";
+    "matmulOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
         "Another way to set partialsTypeMatMuls. Its other entries in PopTorch are for Poplar's planner.";
-    "convolutionOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Later(&["partialsType=float"]),
+    "convolutionOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
         "The type of the partial sums in 16-bit convolutions. Its other entries in PopTorch are for Poplar's planner.";
     "lstmOptions": Map(&Text, &Text), Is(""), Later(&[]),
         "Planner flags and the type of partial sums for LSTMs.";

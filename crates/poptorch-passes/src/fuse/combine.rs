@@ -1,7 +1,7 @@
 //! The one primitive that does the work of several nodes.
 
 use poptorch_ir::{Graph, Node, NodeId, TensorId};
-use poptorch_primitive::{Contraction, Expr, Map, Primitive, Reduce, Term};
+use poptorch_primitive::{Expr, Map, Primitive, Reduce, Term};
 
 use crate::query::ty;
 
@@ -43,7 +43,7 @@ pub(super) fn combine(graph: &Graph, members: &[NodeId], uses: &[usize]) -> Opti
 
     let primitive = match leader.primitive()? {
         Primitive::Map(map) => Map::new(&map.shape, expr).into(),
-        Primitive::Contraction(contraction) => Contraction::new(contraction.product.clone(), expr).into(),
+        Primitive::Contraction(contraction) => contraction.clone().with_epilogue(expr).into(),
         Primitive::Reduce(reduce) if outputs == leader.outputs() && !body.args.is_empty() => {
             Reduce::new(reduce.reduction, &reduce.axes, expr).into()
         }
