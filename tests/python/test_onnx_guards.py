@@ -14,7 +14,7 @@ def twice(layer):
 def data(export, tmp_path):
     def write(model):
         x = torch.randn(6, 4)
-        export(model, x)
+        export(model.eval(), x)
         np.savez(tmp_path / "data.npz", x=x.numpy(), labels=np.arange(6) % 3)
         return ["model.onnx", "--input", "data.npz"]
 

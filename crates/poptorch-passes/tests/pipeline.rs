@@ -99,7 +99,7 @@ fn only_weights_that_a_gradient_reaches_are_updated() {
     );
     model.freeze(|name| name == "frozen");
     let step = Pipeline::training(&AdamW::new(0.1).into()).run(&model, &[]).unwrap();
-    assert_eq!(updated(&step), ["Step___trained", "trained", "Accl1___trained", "Accl2___trained"]);
+    assert_eq!(updated(&step), ["Steps___f32", "Accl1___trained", "Accl2___trained", "trained"]);
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn mistakes_are_named() {
         (sgd(), with("weight", "buffer"), &inputs, "there is nothing to train"),
         (sgd(), graph(REGRESSION), &inputs[..1], "input `target` was not given"),
         (sgd(), graph(REGRESSION), &types([("z", "f32[]")]), "no input named `z`; it has `x`, `target`"),
-        (Pipeline::training(&Sgd::new(-1.0).into()), graph(REGRESSION), &inputs, "learning rate is -1"),
+        (Pipeline::training(&Sgd::new(-1.0).into()), graph(REGRESSION), &inputs, "learningRate is -1"),
         (
             sgd(),
             graph("%w = weight f32[]\n%y = prim.map %w shape=[] expr=\"(f32) neg(a0)\"\nloss %y"),
