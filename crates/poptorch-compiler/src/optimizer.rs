@@ -17,6 +17,7 @@ impl Session {
     pub fn set_optimizer(&mut self, optimizer: impl Into<Optimizer>) -> Result<(), Error> {
         let old = self.optimizer.as_ref().ok_or(Error::NoOptimizer)?;
         let new = old.replaced_by(optimizer.into())?;
+        self.loss_type.map_or(Ok(()), |loss| new.check_loss_scale(loss))?;
         new.restarted_loss_scale(old).map_or(Ok(()), |scale| write(&mut self.store, &scale))?;
         write_hyperparameters(&mut self.store, &new)?;
         self.optimizer = Some(new);
@@ -66,6 +67,8 @@ pub(crate) fn configure(mut optimizer: Optimizer, model: &Graph, options: &Optio
             }
         };
         optimizer = optimizer.with_automatic_loss_scaling(settings);
+    } else if options.is_set("automaticLossScalingSettings.enabled")? {
+        optimizer = optimizer.without_automatic_loss_scaling();
     }
     if options.f32_loss_scale() {
         optimizer = optimizer.with_f32_loss_scale();

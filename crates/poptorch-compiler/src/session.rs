@@ -30,6 +30,8 @@ use crate::{
 pub struct Session {
     pub(crate) options: Options,
     pub(crate) optimizer: Option<Optimizer>,
+    /// Known once a training step has been compiled.
+    pub(crate) loss_type: Option<crate::DType>,
     pub(crate) device: Device,
     pub(crate) store: Store,
     pub(crate) inference: Task,
@@ -68,6 +70,7 @@ impl Session {
             programs: Cache::new(options.max_cached_programs()),
             compilations: Compilations::new(&options),
             optimizer,
+            loss_type: None,
             options,
         })
     }
@@ -178,12 +181,21 @@ impl Session {
         let mut step = program.begin()?;
         program.connect(&mut step, io, outputs, &self.randomness)?;
         program.write_state(&mut step, &mut self.store)?;
-        // A host callback may panic, and the session outlives that if the caller catches it.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));
+        self.recover(program, outcome)
+    }
+
+    /// Drops the gradients of a step that failed. A host callback may panic, and the session outlives that if the
+    /// caller catches it.
+    pub(crate) fn recover<T, E: Into<Error>>(
+        &mut self,
+        program: &Compiled,
+        outcome: std::thread::Result<Result<T, E>>,
+    ) -> Result<T, Error> {
         if !matches!(outcome, Ok(Ok(_))) {
             program.discard_gradients(&mut self.store);
         }
-        Ok(outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)).map_err(Into::into)
     }
 
     pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
@@ -205,6 +217,12 @@ impl Session {
         let task = task.as_ref().ok_or(Error::NoOptimizer)?;
         cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
             task.check_buffer_updates(graphs, &self.options)?;
+            // The graphs may be stored ones, which were checked against another value of a variable scale.
+            self.loss_type = graphs.iter().find_map(|graph| Some(graph.ty(graph.loss()?)?.dtype));
+            self.optimizer
+                .as_ref()
+                .zip(self.loss_type)
+                .map_or(Ok(()), |(optimizer, loss)| optimizer.check_loss_scale(loss))?;
             graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| self.store.adopt(state))?;
             Compiled::new(task, types, graphs, &self.store, &self.device, start)
         })

@@ -1,5 +1,6 @@
 //! One update from micro-batches that differ in shape or in how much they count.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use poptorch_options::{MeanStrategy, Reduction};
@@ -27,8 +28,9 @@ impl Session {
             // The running mean takes each gradient as one more among so many equals.
             let count = self.store.get_mut(Accumulation::COUNT).expect("a running mean has a count");
             count.values_mut::<f64>()?.fill(earlier / weight);
-            let own = self.run_alone(program, io, micro_batches.len() - at - 1);
-            loss += own.inspect_err(|_| program.discard_gradients(&mut self.store))? * weight / total;
+            let own =
+                panic::catch_unwind(AssertUnwindSafe(|| self.run_alone(program, io, micro_batches.len() - at - 1)));
+            loss += self.recover(program, own)? * weight / total;
             earlier += weight;
         }
         Ok(loss)

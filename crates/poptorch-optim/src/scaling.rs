@@ -88,6 +88,29 @@ impl Optimizer {
         Self { has_f32_loss_scale: true, ..self }
     }
 
+    /// Keeps the loss scale fixed.
+    #[must_use]
+    pub fn without_automatic_loss_scaling(self) -> Self {
+        Self { automatic: None, ..self }
+    }
+
+    /// Refuses a loss scaling that the backward pass from a loss of type `loss` could not start with. Whoever changes a
+    /// variable scale, or runs a program that was compiled for another, must ask again.
+    pub fn check_loss_scale(&self, loss: DType) -> Result<(), OptimizerError> {
+        let value = self.defaults.get(Key::LossScaling).value;
+        let is_split = loss == DType::F16 && self.has_f32_loss_scale;
+        let seed = if is_split { value.min(MOST_F16_SCALE) } else { value };
+        let holds = |dtype: DType, value: f64| (dtype.cast(value.into()).to_f64() - value).abs() <= value / 1024.0;
+        let expected = if loss == DType::F16 && !is_split && value > most(DType::F16) {
+            "at most 65504 for an f16 loss, unless ensureFp32LossScaleTensor is set"
+        } else if !holds(loss, seed) || !holds(working_type(loss), value) {
+            "a number that the type of the loss can hold, such as a power of two"
+        } else {
+            return Ok(());
+        };
+        Err(OptimizerError::Setting { setting: Key::LossScaling.name(), value, expected })
+    }
+
     /// Adds what the backward pass from a loss of type `loss` starts with. It is `None` if the scale is always 1.
     pub fn scale_loss(
         &self,
@@ -96,10 +119,7 @@ impl Optimizer {
     ) -> Result<Option<LossScale<'_>>, OptimizerError> {
         let scaling = self.defaults.get(Key::LossScaling);
         let is_narrow = loss.dtype == DType::F16;
-        if is_narrow && !self.has_f32_loss_scale && scaling.value > most(DType::F16) {
-            let expected = "at most 65504 for an f16 loss, unless ensureFp32LossScaleTensor is set";
-            return Err(OptimizerError::Setting { setting: Key::LossScaling.name(), value: scaling.value, expected });
-        }
+        self.check_loss_scale(loss.dtype)?;
         let scale = match self.scaling_states() {
             Some([scale, ..]) => shared_state(builder, scale)?,
             None if scaling.is_always(1.0) => return Ok(None),
@@ -144,7 +164,7 @@ impl Optimizer {
         builder: &mut Builder,
         gradients: &[TensorId],
     ) -> Result<(TensorId, TensorId), GraphError> {
-        let overflows = count_beyond(builder, gradients, 1.0)?;
+        let overflows = count_beyond(builder, gradients, most)?;
         let states = self.scaling_tensors(builder)?;
         let operands = [take_updates(builder, &states)?, vec![overflows]].concat();
         let [scale, above, seen, age, overflowed] = std::array::from_fn(Term::arg);
@@ -200,7 +220,9 @@ impl LossScale<'_> {
     pub fn track(self, builder: &mut Builder, gradients: &[TensorId]) -> Result<(), GraphError> {
         let Some(settings) = &self.optimizer.automatic else { return Ok(()) };
         builder.set_label(Some("loss scaling"));
-        let beyond = count_beyond(builder, gradients, settings.bin_edge)?;
+        // A gradient must also fit the accumulator that it is added to.
+        let edge = |dtype| settings.bin_edge * most(dtype).min(most(self.optimizer.accumulator_type(dtype)));
+        let beyond = count_beyond(builder, gradients, edge)?;
         let elements: usize = gradients.iter().map(|&gradient| ty(builder.graph(), gradient).shape.elements()).sum();
         let elements = elements.max(1) as f64;
         let states = self.optimizer.scaling_tensors(builder)?;
@@ -214,11 +236,15 @@ impl LossScale<'_> {
     }
 }
 
-/// How many elements of `tensors` are NaN, or lie beyond `edge` times the maximum of their type.
-fn count_beyond(builder: &mut Builder, tensors: &[TensorId], edge: f64) -> Result<TensorId, GraphError> {
+/// How many elements of `tensors` are NaN, or lie beyond the `edge` for their type.
+fn count_beyond(
+    builder: &mut Builder,
+    tensors: &[TensorId],
+    edge: impl Fn(DType) -> f64,
+) -> Result<TensorId, GraphError> {
     let count = |&tensor: &TensorId| {
         let dtype = ty(builder.graph(), tensor).dtype;
-        let is_within = Term::arg(0).cast(working_type(dtype)).abs().less_equal(edge * most(dtype));
+        let is_within = Term::arg(0).cast(working_type(dtype)).abs().less_equal(edge(dtype));
         sum_over(builder, tensor, is_within.select(Term::constant(DType::F32, 0.0), 1.0))
     };
     let counts: Vec<_> = tensors.iter().map(count).collect::<Result<_, _>>()?;

@@ -101,3 +101,34 @@ fn a_gradient_through_a_host_call_is_an_error() {
     let message = session.train(&step_io(&[])).unwrap_err().to_string();
     assert!(message.starts_with("log of `w`") && message.contains("it has no gradient"), "{message}");
 }
+
+#[test]
+fn a_panic_in_a_later_micro_batch_leaves_no_gradient_behind() {
+    use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+    use poptorch_compiler::{MeanStrategy, StepIo};
+    for is_uneven in [false, true] {
+        let mut g = Builder::new();
+        let added = g.registry_mut().add_host_function("positive", |inputs, _| match inputs[0].values::<f32>()?[0] {
+            ..0.0 => resume_unwind(Box::new("negative")),
+            _ => Ok(()),
+        });
+        added.unwrap();
+        let (x, w) =
+            (g.input("x", DType::F32, [1]).unwrap(), g.weight("w", Tensor::new([1], &[0.0_f32]).unwrap()).unwrap());
+        g.host_call("positive", &[x], &[]).unwrap();
+        let loss = g.mul(x, w).unwrap();
+        g.set_loss(loss).unwrap();
+        let options = Options::default().with_gradient_accumulation(2).with_mean_strategy(MeanStrategy::Running);
+        let mut session = Compiler::new(g.finish()).optimizer(Sgd::new(1.0)).options(options).build().unwrap();
+        let [good, bad, both, ones] =
+            [&[100.0_f32][..], &[-1.0], &[100.0, -1.0], &[1.0, 1.0]].map(|x| Tensor::new([x.len()], x).unwrap());
+        let outcome = catch_unwind(AssertUnwindSafe(|| match is_uneven {
+            true => session.train_micro_batches(&[&good, &bad].map(|x| (StepIo::new().input("x", x), 1.0))),
+            false => session.train(&StepIo::new().input("x", &both)),
+        }));
+        assert!(outcome.is_err());
+        session.train(&StepIo::new().input("x", &ones)).unwrap();
+        assert_eq!(values(session.weight("w").unwrap()), [-1.0], "uneven: {is_uneven}");
+    }
+}

@@ -141,3 +141,49 @@ fn tracking_tensors_that_the_user_names_is_refused() {
     let message = chain(Sgd::new(0.1), options).unwrap_err().to_string();
     assert!(message.contains(METHOD) && message.contains("GradientsOfUserSpecifiedTensors"), "{message}");
 }
+
+#[test]
+fn a_scale_that_f16_cannot_hold_is_refused_however_it_arrives() {
+    let (sgd, folder) =
+        (|scale: f64| Sgd::new(1.0).loss_scaling(Attribute::variable(scale)), tempfile::tempdir().unwrap());
+    let mut options = Options::default();
+    options.set("enableEngineCaching", "true").unwrap();
+    options.set("cachePath", folder.path().to_str().unwrap()).unwrap();
+    for scale in [1e5, 1e-8] {
+        let mut session = chain(sgd(8.0), options.clone()).unwrap();
+        assert_eq!(step(&mut session, [1.0; 3]).unwrap(), -1.0);
+        let after_compiling = session.set_optimizer(sgd(scale)).unwrap_err();
+        assert_eq!(step(&mut session, [1.0; 3]).unwrap(), -2.0);
+
+        let mut session = chain(sgd(8.0), Options::default()).unwrap();
+        session.set_optimizer(sgd(scale)).unwrap();
+        let before_compiling = step(&mut session, [1.0; 3]).unwrap_err();
+        let from_the_cache = step(&mut chain(sgd(scale), options.clone()).unwrap(), [1.0; 3]).unwrap_err();
+        for error in [after_compiling, before_compiling, from_the_cache] {
+            assert!(error.to_string().contains("lossScaling"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn the_scale_stays_within_an_f16_accumulator() {
+    let mut g = Builder::new();
+    let (x, w) =
+        (g.input("x", DType::F32, [1]).unwrap(), g.weight("w", Tensor::new([1], &[0.0_f32]).unwrap()).unwrap());
+    let loss = g.mul(x, w).unwrap();
+    g.set_loss(loss).unwrap();
+    let (sgd, options) = (Sgd::new(1.0).accumulator_type(DType::F16), automatic().with_gradient_accumulation(2));
+    let mut session = Compiler::new(g.finish()).optimizer(sgd).options(options).build().unwrap();
+    let x = Tensor::new([2], &[1.0_f32; 2]).unwrap();
+    for _ in 0..60 {
+        session.train(&StepIo::new().input("x", &x)).unwrap();
+    }
+    assert_eq!(numbers(session.weight("w").unwrap()), [-60.0], "no step may be skipped");
+}
+
+#[test]
+fn the_option_turns_off_the_scaling_of_another_sessions_optimizer() {
+    let optimizer = chain(Sgd::new(1.0), automatic()).unwrap().optimizer().unwrap().clone();
+    let session = chain(optimizer, Options::default().with_automatic_loss_scaling(false)).unwrap();
+    assert!(session.optimizer_state().unwrap().iter().all(|(name, _)| name != "LossScale___"));
+}
