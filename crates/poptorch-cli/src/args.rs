@@ -10,6 +10,7 @@ use poptorch_compiler::Options;
 use poptorch_train::Loss;
 
 use crate::optimizer::{OptimizerArgs, ScheduleArgs};
+use crate::purpose::Purpose;
 
 /// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
 #[derive(Parser)]
@@ -129,7 +130,7 @@ pub(crate) struct ModelArgs {
     /// Fix an input's open dimensions. The first is the batch size
     #[arg(long = "shape", value_name = "NAME=1,3,224,224", value_parser = shape)]
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
-    /// Rows in each step [default: the model's own, if that is fixed]
+    /// Rows in each batch, per replica and micro-batch [default: the model's own, if that is fixed]
     #[arg(long, value_name = "N")]
     pub(crate) batch_size: Option<NonZeroUsize>,
 }
@@ -189,19 +190,23 @@ impl TrainingArgs {
 }
 
 impl SessionArgs {
-    pub(crate) fn options(&self) -> Result<Options> {
-        self.options_and(None)
+    pub(crate) fn options(&self, purpose: Purpose) -> Result<Options> {
+        self.options_and(purpose, None)
     }
 
     /// With those that flags of `training` stand for.
-    pub(crate) fn training_options(&self, training: &TrainingArgs) -> Result<Options> {
-        self.options_and(training.accumulate.map(|count| ("gradient_accumulation".to_owned(), count.to_string())))
+    pub(crate) fn training_options(&self, purpose: Purpose, training: &TrainingArgs) -> Result<Options> {
+        let accumulation = training.accumulate.map(|count| ("gradient_accumulation".to_owned(), count.to_string()));
+        self.options_and(purpose, accumulation)
     }
 
-    fn options_and(&self, other: Option<(String, String)>) -> Result<Options> {
+    fn options_and(&self, purpose: Purpose, other: Option<(String, String)>) -> Result<Options> {
         let threads = self.threads.map(|threads| ("threads".to_owned(), threads.to_string()));
         let Device::Cpu = self.device;
-        crate::options::gather(self.options_file.as_deref(), threads.iter().chain(&other).chain(&self.options))
+        let flags = threads.iter().chain(&other).chain(&self.options);
+        let options = crate::options::gather(self.options_file.as_deref(), flags)?;
+        purpose.check(&options)?;
+        Ok(options)
     }
 }
 

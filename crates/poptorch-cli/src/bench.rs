@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use poptorch_compiler::{Compiler, Mode, Optimizer, Options, Outputs, Session, StepIo};
 use poptorch_data::{Dataset, Order};
-use poptorch_tensor::{Tensor, TensorType};
+use poptorch_options::SyntheticData;
+use poptorch_tensor::{Shape, Tensor, TensorType};
 use poptorch_train::{Loss, Training, open_batch};
 
 use crate::args::{BenchArgs, wrong_call};
@@ -13,8 +14,9 @@ use crate::inputs::Given;
 use crate::made_up::{Maker, type_of};
 use crate::model::Model;
 use crate::per_op;
+use crate::purpose::{Purpose, batches_per_step};
 use crate::report::Report;
-use crate::train::{blame, feed_labels};
+use crate::train::{advise, blame, feed_labels};
 
 /// Training takes turns among this many batches, so that no step finds its data in the cache or repeats the last.
 const BATCHES: usize = 4;
@@ -29,9 +31,13 @@ pub(crate) fn bench(args: &BenchArgs) -> Result<Report> {
     if let (None, Some(flag)) = (&optimizer, args.training.any_given()) {
         return Err(wrong_call(format!("{flag} applies only to training; add --optimizer, or leave it out")));
     }
-    let (options, model) =
-        (args.session.training_options(&args.training)?, Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?);
+    let purpose = if optimizer.is_some() { Purpose::TimeTraining } else { Purpose::TimeInference };
+    let options = args.session.training_options(purpose, &args.training)?;
+    let model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
     let given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
+    if options.synthetic_data() != SyntheticData::Off && !given.paths.is_empty() {
+        tracing::warn!("with option `syntheticDataMode`, the files give only shapes; leave it out to time their data");
+    }
     match optimizer {
         Some(optimizer) => training(args, model, given, optimizer, options),
         None => inference(args, model, &given, options),
@@ -49,15 +55,19 @@ fn inference(args: &BenchArgs, model: Model, given: &Given, options: Options) ->
     for input in given.missing(&model.inputs) {
         inputs.push((input.name.clone(), maker.input(type_of(input, rows, &model, given)?)?));
     }
-    let io: StepIo = inputs.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    let types: Vec<_> = inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.ty().clone())).collect();
+    let batch_size = types.iter().find_map(|(_, ty)| ty.shape.first().copied()).unwrap_or(1);
+    let batches = batches_per_step(&options);
+    let step = inputs.iter().map(|(_, batch)| repeated(batch, batches)).collect::<Result<Vec<_>>>()?;
+    let io: StepIo = inputs.iter().map(|(name, _)| name.as_str()).zip(&step).collect();
 
     let (start, mut graph) = (Instant::now(), model.graph);
     if poptorch_train::fixed_batch_size(&graph).zip(rows).is_some_and(|(fixed, rows)| fixed != rows) {
-        graph = open_batch(&graph, &io.inputs().map(|(name, tensor)| (name, tensor.ty())).collect::<Vec<_>>())?;
+        graph = open_batch(&graph, &types)?;
     }
     let mut session = Compiler::new(graph).options(options).build()?;
     session.prepare(Mode::Inference, &io)?;
-    measure(args, &mut session, Mode::Inference, &[io], start.elapsed())
+    measure(args, &mut session, Mode::Inference, &[io], batch_size, start.elapsed())
 }
 
 fn training(
@@ -126,7 +136,7 @@ fn training(
     let compile_time = start.elapsed();
     let batches: Vec<_> = trainer.data().batches(step_rows, Order::Sequential)?.collect();
     let ios: Vec<StepIo> = batches.iter().map(|batch| batch.iter().collect()).collect();
-    measure(args, trainer.session_mut(), Mode::Training, &ios, compile_time)
+    measure(args, trainer.session_mut(), Mode::Training, &ios, batch_size, compile_time)
 }
 
 fn ensure_rows(given: &Given, rows: usize, batch_size: usize) -> Result<()> {
@@ -143,7 +153,26 @@ fn first_rows(tensor: &Tensor, rows: usize) -> Result<Tensor> {
     Ok(tensor.select_rows(&(0..rows).collect::<Vec<_>>())?)
 }
 
-fn measure(args: &BenchArgs, session: &mut Session, mode: Mode, ios: &[StepIo], compile: Duration) -> Result<Report> {
+/// `count` copies of `batch`, joined along the first axis. Several scalars make a vector.
+fn repeated(batch: &Tensor, count: usize) -> Result<Tensor> {
+    let shape = match batch.shape().first() {
+        _ if count == 1 => return Ok(batch.clone()),
+        Some(rows) => batch.shape().with(0, rows.saturating_mul(count)),
+        None => Shape::from([count]),
+    };
+    let (mut all, bytes) = (Tensor::zeros(TensorType::new(batch.dtype(), shape))?, batch.bytes());
+    all.bytes_mut().chunks_exact_mut(bytes.len().max(1)).for_each(|copy| copy.copy_from_slice(bytes));
+    Ok(all)
+}
+
+fn measure(
+    args: &BenchArgs,
+    session: &mut Session,
+    mode: Mode,
+    ios: &[StepIo],
+    batch_size: usize,
+    compile: Duration,
+) -> Result<Report> {
     let peak_bytes = session.prepare(mode, &ios[0])?.peak_bytes;
     let (mut outputs, mut taken) = (Outputs::new(), 0);
     let mut time_while = |goes_on: &dyn Fn(usize, Duration) -> bool| {
@@ -154,10 +183,15 @@ fn measure(args: &BenchArgs, session: &mut Session, mode: Mode, ios: &[StepIo], 
                 session.train(io)
             } else {
                 session.infer_into(io, &mut outputs).map(|()| 0.0)
-            }?;
+            };
+            let loss = loss.map_err(|error| advise(error.into(), &args.training))?;
             times.push(start.elapsed());
             taken += 1;
-            ensure!(loss.is_finite(), "the loss is {loss} at step {taken}, so the times would mislead; lower --lr");
+            ensure!(
+                loss.is_finite(),
+                "the loss is {loss} at step {taken}, so the times would mislead; lower --lr{}",
+                args.training.optimizer.scale_advice()
+            );
         }
         Ok(times)
     };
@@ -169,14 +203,16 @@ fn measure(args: &BenchArgs, session: &mut Session, mode: Mode, ios: &[StepIo], 
     times.sort_unstable();
 
     let [fastest, median, slow] = [0, 5, 9].map(|tenths| milliseconds(times[times.len() * tenths / 10]));
-    let rows = ios[0].inputs().find_map(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1);
+    let batches = batches_per_step(session.options()) * session.options().gradient_accumulation();
+    let rows = batches * batch_size;
     let (kind, compile) = (if mode == Mode::Training { "training" } else { "inference" }, milliseconds(compile));
     let (device, steps) = (session.device(), times.len());
     let mut report = Report::default();
     report.key("median_ms", median).key("compile_ms", compile).key("peak_bytes", peak_bytes);
-    report.key("min_ms", fastest).key("p90_ms", slow).key("mode", kind).key("batch_size", rows).key("steps", steps);
-    report.key("threads", device.threads());
-    report.row("step", format!("{kind}, batch of {rows}, on {device}"));
+    report.key("min_ms", fastest).key("p90_ms", slow).key("mode", kind).key("steps", steps);
+    report.key("batch_size", batch_size).key("rows_per_step", rows).key("threads", device.threads());
+    let count = if batches == 1 { "batch".into() } else { format!("{batches} batches") };
+    report.row("step", format!("{kind}, {count} of {batch_size}, on {device}"));
     report.row("median", format!("{median:.3} ms of {steps} steps (fastest {fastest:.3}, 90% within {slow:.3})"));
     report.row("throughput", format!("{:.0} rows/s", 1e3 * rows as f64 / median));
     report.row("compile", format!("{compile:.1} ms"));

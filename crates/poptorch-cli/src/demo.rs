@@ -12,6 +12,7 @@ use poptorch_train::{Length, Training};
 
 use crate::args::DemoArgs;
 use crate::progress::{Progress, percent};
+use crate::purpose::Purpose;
 use crate::report::{Format, Report};
 
 const DIGITS: &[u8] = include_bytes!("../data/digits.csv.gz");
@@ -24,7 +25,7 @@ const DARKEST: f32 = 16.0;
 const SCHEDULE: [(f64, u64); 2] = [(0.005, 6), (0.0005, 8)];
 
 pub(crate) fn demo(args: &DemoArgs, format: Format) -> Result<Report> {
-    let (start, options) = (Instant::now(), args.session.options()?);
+    let (start, options) = (Instant::now(), args.session.options(Purpose::Train)?);
     let (images, labels) = digits()?;
     let training = Training::new(network(args.seed)?, Dataset::new([("image", images)])?).labels(labels);
     let training = training.optimizer(AdamW::new(SCHEDULE[0].0)).options(options);

@@ -20,6 +20,7 @@ mod optimizer;
 mod options;
 mod per_op;
 mod progress;
+mod purpose;
 mod report;
 mod run;
 mod train;
@@ -37,7 +38,7 @@ fn main() -> ExitCode {
     let Err(error) = execute(unavailable::parse()) else { return ExitCode::SUCCESS };
     // With standard error closed, the exit status is all that is left to say it.
     let _ = writeln!(io::stderr(), "error: {}", message(&error));
-    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<WrongCall>() || purpose::blames_settings(&error) { 2 } else { 1 })
 }
 
 fn execute(cli: Cli) -> Result<()> {

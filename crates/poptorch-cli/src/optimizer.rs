@@ -103,6 +103,15 @@ macro_rules! with_given {
 }
 
 impl OptimizerArgs {
+    /// What to add to the cure for values that are not finite, if the loss scale may be their cause.
+    pub(crate) fn scale_advice(&self) -> &'static str {
+        match self.loss_scaling {
+            Some(scale) if scale > 1.0 => "; the loss scale can also make gradients overflow, so lower --loss-scaling",
+            Some(scale) if scale < 1.0 => "; undoing a small loss scale can also overflow, so raise --loss-scaling",
+            _ => "",
+        }
+    }
+
     pub(crate) fn optimizer(&self) -> Result<Optimizer> {
         let name = self.name.unwrap_or(Name::Adamw);
         check_applies("--optimizer", name, &self.flags())?;

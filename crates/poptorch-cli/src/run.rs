@@ -10,14 +10,15 @@ use poptorch_tensor::{Tensor, TensorType};
 use poptorch_train::{TrainError, open_batch};
 use serde_json::json;
 
-use crate::args::RunArgs;
+use crate::args::{RunArgs, wrong_call};
 use crate::destinations;
 use crate::inputs::Given;
 use crate::model::Model;
+use crate::purpose::{Purpose, batches_per_step};
 use crate::report::Report;
 
 pub(crate) fn run(args: &RunArgs) -> Result<Report> {
-    let (start, options) = (Instant::now(), args.session.options()?);
+    let (start, options) = (Instant::now(), args.session.options(Purpose::Run)?);
     let model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
     let given = Given::read(&model.inputs, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
@@ -25,6 +26,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     destinations::check("--output", &args.output, used)?;
 
     let outputs = match model.batch_size() {
+        rows if batches_per_step(&options) > 1 => in_groups(model.graph, options, &given, rows),
         Some(rows) if !model.takes_at_once(&given) => in_batches(model.graph, options, &given.dataset()?, rows),
         _ => at_once(model.graph, options, &given.tensors()),
     };
@@ -47,7 +49,26 @@ fn at_once(graph: Graph, options: Options, inputs: &[(String, Tensor)]) -> Resul
     Ok(Compiler::new(graph).options(options).build()?.infer(&io)?)
 }
 
-/// Runs `batch_size` rows at a time, and joins the outputs along their first axes.
+/// Runs several batches in each step. Without a `batch_size`, one step's batches share all the rows.
+fn in_groups(graph: Graph, options: Options, given: &Given, batch_size: Option<usize>) -> Result<Outputs> {
+    let (batches, iterations, replicas) =
+        (batches_per_step(&options), options.device_iterations(), options.replication_factor());
+    let cause = format!("with `device_iterations` = {iterations} and `replication_factor` = {replicas}");
+    let data = given.dataset().map_err(|error| {
+        wrong_call(format!("{cause}, the inputs are cut into batches, which fails {error:#}; leave both at 1"))
+    })?;
+    let rows = data.rows();
+    let batch_size = batch_size.unwrap_or(rows.div_ceil(batches));
+    if !rows.is_multiple_of(batch_size.saturating_mul(batches)) {
+        return Err(wrong_call(format!(
+            "{cause}, a step takes {batches} batches of {batch_size}, and {rows} rows do not come out in whole steps; \
+             leave both at 1, or choose them and --batch-size so that their product divides {rows}"
+        )));
+    }
+    in_batches(graph, options, &data, batch_size)
+}
+
+/// Runs batches of `batch_size` rows, and joins the outputs along their first axes.
 fn in_batches(graph: Graph, options: Options, data: &Dataset, batch_size: usize) -> Result<Outputs> {
     let types = |rows| -> Vec<_> {
         data.iter()
@@ -64,12 +85,19 @@ fn in_batches(graph: Graph, options: Options, data: &Dataset, batch_size: usize)
         other => other.into(),
     })?;
     let (one, whole) = (graph.specialise(&types(batch_size))?, graph.specialise(&types(data.rows()))?);
-    let mut joined = Vec::new();
+    let (mut joined, batches) = (Vec::new(), batches_per_step(&options));
     for ((name, part), (_, all)) in one.outputs().zip(whole.outputs()) {
         let (part, all) = one.ty(part).zip(whole.ty(all)).context("an output has no shape")?;
         let scales = part.shape.first().zip(all.shape.first()).is_some_and(|(a, b)| a * data.rows() == b * batch_size);
+        let can_join = scales && part.shape[1..] == all.shape[1..];
+        if !can_join && batches > 1 {
+            return Err(wrong_call(format!(
+                "output `{name}` is {part} for {batch_size} rows, so its batches cannot be joined along the first \
+                 axis; leave `device_iterations` and `replication_factor` at 1, and run all the rows at once"
+            )));
+        }
         ensure!(
-            scales && part.shape[1..] == all.shape[1..],
+            can_join,
             "output `{name}` is {part} for {batch_size} rows, so its batches cannot be joined along the first axis; \
              run all the rows at once, without --batch-size, in a model with an open batch dimension"
         );
@@ -78,7 +106,7 @@ fn in_batches(graph: Graph, options: Options, data: &Dataset, batch_size: usize)
     drop((one, whole));
 
     let session = Compiler::new(graph).options(options).build()?;
-    for batch in data.batches(batch_size, Order::Sequential)? {
+    for batch in data.batches(batch_size * batches, Order::Sequential)? {
         let outputs = session.infer(&batch.iter().collect::<StepIo>())?;
         for (name, all, filled) in &mut joined {
             let part = outputs[name.as_str()].bytes();
@@ -86,6 +114,9 @@ fn in_batches(graph: Graph, options: Options, data: &Dataset, batch_size: usize)
             room.with_context(|| format!("output `{name}` does not grow with the rows"))?.copy_from_slice(part);
             *filled += part.len();
         }
+    }
+    for (name, all, filled) in &joined {
+        ensure!(*filled == all.bytes().len(), "output `{name}` lacks some rows; run all the rows at once");
     }
     Ok(joined.into_iter().map(|(name, tensor, _)| (name, tensor)).collect())
 }

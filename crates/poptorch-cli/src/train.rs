@@ -3,16 +3,18 @@
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, anyhow};
+use poptorch_compiler::{EngineError, Error as SessionError, Fault};
 use poptorch_ir::Input;
 use poptorch_train::{Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
 
-use crate::args::{TrainArgs, wrong_call};
+use crate::args::{TrainArgs, TrainingArgs, wrong_call};
 use crate::destinations;
 use crate::inputs::Given;
 use crate::loss_log::LossLog;
 use crate::model::Model;
 use crate::progress::{Progress, figure, percent};
+use crate::purpose::Purpose;
 use crate::report::{Format, Report};
 
 pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
@@ -35,7 +37,8 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     });
     drop(progress);
     logged.with_context(unsaved)?;
-    let last = last.with_context(unsaved)?.context("no step was taken")?;
+    let last =
+        last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
     model.file.save(&args.save, trainer.session().weights().iter())?;
     log.map(LossLog::finish).transpose()?;
 
@@ -58,7 +61,8 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
 
 /// Does everything that can fail before the first step.
 fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
-    let (optimizer, options) = (args.training.optimizer.optimizer()?, args.session.training_options(&args.training)?);
+    let optimizer = args.training.optimizer.optimizer()?;
+    let options = args.session.training_options(Purpose::Train, &args.training)?;
     let schedule = args.schedule.schedule(length, optimizer.learning_rate())?;
     let is_own_loss = matches!(args.training.loss, Some(Loss::Output(_)));
     if args.training.labels.is_none() && !is_own_loss {
@@ -113,13 +117,25 @@ pub(crate) fn feed_labels(given: &mut Given, inputs: &[Input]) -> Result<()> {
     }
 }
 
+/// Adds the loss scale to the cures for divergence, unless the data is to blame.
+pub(crate) fn advise(error: TrainError, training: &TrainingArgs) -> Error {
+    let has_diverged = match &error {
+        TrainError::NonFiniteLoss { culprit, .. }
+        | TrainError::NonFiniteWeight { culprit, .. }
+        | TrainError::NonFiniteValidation { culprit, .. } => culprit.is_none(),
+        TrainError::Compiler(error) => matches!(
+            **error,
+            SessionError::Engine(EngineError::Fault { fault: Fault::Infinity | Fault::NotANumber, .. })
+        ),
+        _ => false,
+    };
+    if has_diverged { anyhow!("{error}{}", training.optimizer.scale_advice()) } else { error.into() }
+}
+
 /// Adds the file that holds the labels to an error about them.
 pub(crate) fn blame(error: TrainError, given: &Given) -> Error {
     match (error, &given.labels) {
         (error @ TrainError::Labels(_), Some(labels)) => Error::new(error).context(format!("in {}", labels.origin())),
-        (error @ (TrainError::Schedule { .. } | TrainError::SessionOnly { .. } | TrainError::ShortGroup { .. }), _) => {
-            wrong_call(error)
-        }
         (error, _) => error.into(),
     }
 }

@@ -3,4 +3,5 @@
 mod bad_input;
 mod folder;
 mod options;
+mod purposes;
 mod results;

@@ -91,7 +91,7 @@ fn bench_makes_up_what_is_missing() {
         ("two_heads.onnx --shape side=5,7", "inference", 5),
         ("two_heads.onnx --input side=x.npy", "inference", 6),
         ("linear.onnx --optimizer adamw", "training", 32),
-        ("linear.onnx --optimizer lamb --batch-size 2 --accumulate 3", "training", 6),
+        ("linear.onnx --optimizer lamb --batch-size 2 --accumulate 3", "training", 2),
         ("linear.onnx --optimizer sgd --labels y.npy", "training", 6),
         ("linear.onnx --optimizer sgd --loss output:y --batch-size 2", "training", 2),
         ("centred.onnx --optimizer sgd --momentum 0.9 --input data.npz --labels y", "training", 4),
