@@ -23,7 +23,7 @@ pub(crate) struct Compiled {
     pub(crate) cost: Prepared,
     micro_batch: Executable,
     update: Option<Executable>,
-    batching: Batching,
+    pub(crate) batching: Batching,
     inputs: Vec<Feed>,
     /// In the order of those of `cost`.
     outputs: Vec<Drain>,
@@ -134,15 +134,9 @@ impl Compiled {
         self.replicated.iter().map(|&(position, _)| position)
     }
 
-    /// Begins a step, to which nothing is bound yet.
+    /// Begins a step of `batching`'s micro-batches, to which nothing is bound yet.
     #[inline]
-    pub(crate) fn begin(&self) -> Result<Iterations<'_>, Error> {
-        self.begin_with(&self.batching)
-    }
-
-    /// The same for another number of micro-batches.
-    #[inline]
-    pub(crate) fn begin_with<'a>(&'a self, batching: &'a Batching) -> Result<Iterations<'a>, Error> {
+    pub(crate) fn begin<'a>(&'a self, batching: &'a Batching) -> Result<Iterations<'a>, Error> {
         let update = self.update.as_ref().map(Executable::step).transpose()?;
         Ok(Iterations::new(self.micro_batch.step()?, update, batching))
     }

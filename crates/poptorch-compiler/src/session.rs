@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use poptorch_engine::Iterations;
+use poptorch_hostio::Batching;
 
 use crate::anchor::Returns;
 use crate::cache::Cache;
@@ -83,14 +84,16 @@ impl Session {
     /// update are dropped; earlier updates stand, and so does what earlier micro-batches did to buffers.
     pub fn train(&mut self, io: &StepIo) -> Result<f64, Error> {
         let program = self.training_program(Mode::Training, io)?;
-        self.write(&program, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
+        self.write(&program, &program.batching, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?
+            .ok_or(Error::NoLoss)
     }
 
     /// As [`train`](Self::train), and also gives the outputs and anchors, as [`infer_into`](Self::infer_into)
     /// does. Unless an output mode says otherwise, they are those of the last micro-batch.
     pub fn train_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
         let program = self.training_program(Mode::TrainingWithOutputs, io)?;
-        self.write(&program, io, Some(outputs), |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
+        self.write(&program, &program.batching, io, Some(outputs), |step| step.run(io.timestamps()))?
+            .ok_or(Error::NoLoss)
     }
 
     /// Computes the model's outputs.
@@ -133,7 +136,9 @@ impl Session {
     pub fn profile(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
         let (program, outputs) = (self.program(mode, io)?, &mut Outputs::new());
         let times = match mode.trains() {
-            true => self.write(&program, io, Some(outputs), |step| step.run_timed(io.timestamps()))?,
+            true => {
+                self.write(&program, &program.batching, io, Some(outputs), |step| step.run_timed(io.timestamps()))?
+            }
             false => self.read(&program, io, outputs, |step| step.run_timed(io.timestamps()))?,
         };
         Ok(program.sets().zip(times).map(|(set, time)| OpProfile::new(set, time)).collect())
@@ -163,7 +168,7 @@ impl Session {
         outputs: &mut impl Destination,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
-        let mut step = program.begin()?;
+        let mut step = program.begin(&program.batching)?;
         program.connect(&mut step, io, Some(outputs), &self.randomness)?;
         program.read_state(&mut step, &self.store)?;
         Ok(run(step)?)
@@ -171,31 +176,23 @@ impl Session {
 
     /// Binds a step that updates the state, and has `run` run it.
     #[inline]
-    fn write<T>(
+    pub(crate) fn write<T>(
         &mut self,
         program: &Compiled,
+        batching: &Batching,
         io: &StepIo,
         outputs: Option<&mut impl Destination>,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
-        let mut step = program.begin()?;
+        let mut step = program.begin(batching)?;
         program.connect(&mut step, io, outputs, &self.randomness)?;
         program.write_state(&mut step, &mut self.store)?;
+        // A host callback may panic, and the session outlives that if the caller catches it.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));
-        self.recover(program, outcome)
-    }
-
-    /// Drops the gradients of a step that failed. A host callback may panic, and the session outlives that if the
-    /// caller catches it.
-    pub(crate) fn recover<T, E: Into<Error>>(
-        &mut self,
-        program: &Compiled,
-        outcome: std::thread::Result<Result<T, E>>,
-    ) -> Result<T, Error> {
         if !matches!(outcome, Ok(Ok(_))) {
             program.discard_gradients(&mut self.store);
         }
-        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)).map_err(Into::into)
+        Ok(outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
     }
 
     pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {

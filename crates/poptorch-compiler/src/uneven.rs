@@ -1,8 +1,8 @@
 //! One update from micro-batches that differ in shape or in how much they count.
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
+use poptorch_hostio::Batching;
 use poptorch_options::{MeanStrategy, Reduction};
 use poptorch_passes::Accumulation;
 
@@ -28,9 +28,9 @@ impl Session {
             // The running mean takes each gradient as one more among so many equals.
             let count = self.store.get_mut(Accumulation::COUNT).expect("a running mean has a count");
             count.values_mut::<f64>()?.fill(earlier / weight);
-            let own =
-                panic::catch_unwind(AssertUnwindSafe(|| self.run_alone(program, io, micro_batches.len() - at - 1)));
-            loss += self.recover(program, own)? * weight / total;
+            let own = self.run_alone(program, io, micro_batches.len() - at - 1);
+            // Earlier gradients must go even if this micro-batch was refused before it ran.
+            loss += own.inspect_err(|_| program.discard_gradients(&mut self.store))? * weight / total;
             earlier += weight;
         }
         Ok(loss)
@@ -70,11 +70,10 @@ impl Session {
 
     /// Runs one micro-batch, and then the update if no others are `left`.
     fn run_alone(&mut self, program: &Compiled, io: &StepIo, left: usize) -> Result<f64, Error> {
-        let batching = poptorch_hostio::Batching::default();
-        let mut step = program.begin_with(&batching)?;
-        program.connect(&mut step, io, None::<&mut Outputs>, &self.randomness)?;
-        program.write_state(&mut step, &mut self.store)?;
-        let step = if left == 0 { step } else { step.without_update() };
-        step.run(io.timestamps())?.ok_or(Error::NoLoss)
+        let loss = self.write(program, &Batching::default(), io, None::<&mut Outputs>, |step| {
+            let step = if left == 0 { step } else { step.without_update() };
+            step.run(io.timestamps())
+        });
+        loss?.ok_or(Error::NoLoss)
     }
 }

@@ -113,16 +113,16 @@ impl<'a> Emitter<'a> {
 
     fn split_before_epilogue(
         &mut self,
-        Contraction { product, epilogue, .. }: &Contraction,
+        contraction: &Contraction,
         types: &[TensorType],
         mut inputs: Vec<Operand>,
         outputs: Vec<Operand>,
     ) -> Emitted {
-        let bare = Contraction::new(product.clone(), Expr::identity(types[0].dtype));
+        let bare = contraction.clone().with_epilogue(Expr::identity(types[0].dtype));
         let (bare, others) = (Computation::new(bare.into(), types[..2].to_vec())?, inputs.split_off(2));
         let sums = self.scratch(types[0].dtype, layout::of_partials(&bare, &inputs));
         self.compute(bare, inputs, vec![sums.clone()])?;
-        self.map(epilogue.clone(), [vec![sums], others].concat(), outputs)
+        self.map(contraction.epilogue.clone(), [vec![sums], others].concat(), outputs)
     }
 }
 

@@ -25,8 +25,6 @@ const MAX_REDUCED: usize = 64;
 pub(crate) struct SmallKernel {
     routine: Routine,
     plan: Plan,
-    /// The operand that is the routine's argument 0; for a product, that argument is the sums instead.
-    first_argument: usize,
     factors: Option<Factors>,
     /// For a sum, the position in the output that each value goes to.
     totals: Option<Vec<isize>>,
@@ -52,9 +50,7 @@ impl SmallKernel {
         {
             return None;
         }
-        let new = |expr: &Expr, plan| {
-            Some(Self { routine: Routine::new(expr)?, plan, first_argument: 0, factors: None, totals: None })
-        };
+        let new = |expr: &Expr, plan| Some(Self { routine: Routine::new(expr)?, plan, factors: None, totals: None });
         match computation.primitive() {
             Primitive::Map(map) if positions <= CHUNK => {
                 let indices = plan::indices(&map.shape, &layouts.last()?.order());
@@ -73,7 +69,7 @@ impl SmallKernel {
                     && computation.inputs()[0].dtype == DType::F32 =>
             {
                 let (factors, plan) = Factors::plan(layouts, inputs, lanes)?;
-                Some(Self { first_argument: 1, factors: Some(factors), ..new(&product.epilogue, plan)? })
+                Some(Self { factors: Some(factors), ..new(&product.epilogue, plan)? })
             }
             _ => None,
         }
@@ -94,7 +90,9 @@ impl SmallKernel {
                 for (argument, slot) in slots.arguments() {
                     match &self.factors {
                         Some(factors) if argument == 0 => factors.multiply(simd, &self.plan, call, slot, scratch),
-                        _ => self.load(simd, call, argument + self.first_argument, slot),
+                        // Two factors stand where the routine has one argument, their product.
+                        Some(_) => self.load(simd, call, argument + 1, slot),
+                        None => self.load(simd, call, argument, slot),
                     }
                 }
                 slots.compute(simd, self.plan.vectors());
