@@ -87,7 +87,7 @@ pub trait Elements {
 }
 
 /// One axis of an iteration space.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Axis {
     /// The number of positions.
@@ -97,7 +97,7 @@ pub struct Axis {
 }
 
 /// What cutting an axis into blocks means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AxisKind {
     /// The blocks write different elements.
@@ -153,7 +153,7 @@ impl Primitive {
 }
 
 /// A primitive applied to operands of known types, and checked.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Computation {
     primitive: Primitive,
     operands: Vec<TensorType>,

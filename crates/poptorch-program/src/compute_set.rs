@@ -4,7 +4,7 @@ use poptorch_tensor::Shape;
 use crate::{Cut, Partition, VariableId};
 
 /// A tensor that a compute set reads or writes: a view of a variable.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Operand {
     /// Where the elements are stored.

@@ -23,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod compute_set;
+pub mod ipu;
 mod partition;
 mod program;
 mod target;

@@ -3,7 +3,7 @@ use std::ops::Range;
 use poptorch_primitive::Region;
 
 /// How one axis of an iteration space is cut into nearly equal parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cut {
     size: usize,
     parts: usize,
@@ -37,6 +37,12 @@ impl Cut {
         let grains = self.size.div_ceil(self.grain) as u128;
         let boundary = |number: usize| (grains * number as u128 / self.parts as u128) as usize * self.grain;
         boundary(number).min(self.size)..boundary(number + 1).min(self.size)
+    }
+
+    /// The number of the part that holds `position`, which must be below the size.
+    pub(crate) fn part_at(&self, position: usize) -> usize {
+        let (grain, grains) = ((position / self.grain) as u128, self.size.div_ceil(self.grain) as u128);
+        (((grain + 1) * self.parts as u128 - 1) / grains) as usize
     }
 
     /// A length that no part exceeds.

@@ -10,6 +10,10 @@ use crate::{ComputeSet, Operand, ProgramError};
 pub struct VariableId(u32);
 
 impl VariableId {
+    pub(crate) fn new(index: usize) -> Self {
+        Self(index as u32)
+    }
+
     /// The variable's position among [`Program::variables`], for side tables.
     pub fn index(self) -> usize {
         self.0 as usize

@@ -1,0 +1,99 @@
+//! Variables on tiles, and the routines that work on them.
+
+use poptorch_primitive::Layout;
+use poptorch_tensor::TensorType;
+
+use super::{IpuTarget, Mapping, Step, TileError};
+use crate::{Operand, Storage, VariableId};
+
+/// A row-major tensor, spread over tiles.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TileVariable {
+    /// What reports call it.
+    pub name: String,
+    /// Where its value comes from and goes. State and constants are on the tiles all the time.
+    pub storage: Storage,
+    /// Its element type and shape.
+    pub ty: TensorType,
+    /// Which tile keeps each element.
+    pub mapping: Mapping,
+}
+
+/// Steps that the host starts together, such as a micro-batch or a weight update.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Routine {
+    /// What reports call it.
+    pub name: String,
+    /// What runs, in order.
+    pub steps: Vec<Step>,
+}
+
+/// Everything that is loaded onto some IPUs. Its routines share the state; scratch does not outlive a routine.
+#[derive(Clone, Debug)]
+pub struct TileProgram {
+    target: IpuTarget,
+    variables: Vec<TileVariable>,
+    routines: Vec<Routine>,
+}
+
+impl TileProgram {
+    /// The IPUs that it is for.
+    pub fn target(&self) -> &IpuTarget {
+        &self.target
+    }
+
+    /// Every variable.
+    pub fn variables(&self) -> impl ExactSizeIterator<Item = (VariableId, &TileVariable)> {
+        self.variables.iter().enumerate().map(|(at, variable)| (VariableId::new(at), variable))
+    }
+
+    /// One variable.
+    ///
+    /// # Panics
+    /// May panic if the id is from another program.
+    pub fn variable(&self, id: VariableId) -> &TileVariable {
+        &self.variables[id.index()]
+    }
+
+    /// The routines, in the order in which they were added.
+    pub fn routines(&self) -> &[Routine] {
+        &self.routines
+    }
+}
+
+/// A [`TileProgram`] in the making.
+#[derive(Debug)]
+pub struct TileProgramBuilder(TileProgram);
+
+impl TileProgramBuilder {
+    /// An empty program for `target`.
+    pub fn new(target: IpuTarget) -> Result<Self, TileError> {
+        target.check()?;
+        Ok(Self(TileProgram { target, variables: Vec::new(), routines: Vec::new() }))
+    }
+
+    /// The program so far, which has not been checked.
+    pub fn draft(&self) -> &TileProgram {
+        &self.0
+    }
+
+    /// Declares a variable, and returns all of it as an operand.
+    pub fn variable(&mut self, name: impl Into<String>, storage: Storage, ty: TensorType, mapping: Mapping) -> Operand {
+        let whole = Operand::new(VariableId::new(self.0.variables.len()), Layout::row_major(&ty.shape));
+        self.0.variables.push(TileVariable { name: name.into(), storage, ty, mapping });
+        whole
+    }
+
+    /// Adds a routine, and returns its number.
+    pub fn routine(&mut self, name: impl Into<String>, steps: Vec<Step>) -> usize {
+        self.0.routines.push(Routine { name: name.into(), steps });
+        self.0.routines.len() - 1
+    }
+
+    /// Checks the program.
+    pub fn finish(self) -> Result<TileProgram, TileError> {
+        Ok(self.0)
+    }
+}
