@@ -4,6 +4,7 @@
 //! space, so its size does not grow with theirs. Exchanges are implied: whatever a vertex needs from other tiles
 //! arrives before it runs, as [`Work`] describes.
 
+pub mod cost;
 mod error;
 mod grid;
 mod liveness;
