@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod emit;
+pub mod ipu;
 mod layout;
 mod lower;
 mod partition;

@@ -25,6 +25,16 @@ pub enum LowerError {
     Primitive(#[from] PrimitiveError),
     #[error("lowering made an invalid program, which is a bug worth reporting: {0}")]
     Program(#[from] ProgramError),
+    #[error("{op}: {problem}")]
+    Opx { op: String, problem: Box<crate::ipu::OpxError> },
+    #[error("state `{name}` is {first} in one routine and {second} in another; give it one type")]
+    StateType { name: String, first: Box<TensorType>, second: Box<TensorType> },
+    #[error("the available memory proportion is {found}; give a number from 0 to 1")]
+    MemoryProportion { found: f64 },
+    #[error(transparent)]
+    Graph(#[from] poptorch_ir::GraphError),
+    #[error(transparent)]
+    Tile(#[from] poptorch_program::ipu::TileError),
 }
 
 /// Lowers a specialised, expanded graph, keeping the order of its nodes.

@@ -12,7 +12,9 @@ mod mapping;
 mod program;
 mod split;
 mod step;
+mod strided;
 mod target;
+mod view;
 mod work;
 
 pub use error::TileError;
