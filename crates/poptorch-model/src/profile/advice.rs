@@ -1,0 +1,130 @@
+//! What to try when a program does not fit, chosen by what fills its worst tile.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use poptorch_primitive::Primitive;
+use poptorch_program::Storage;
+use poptorch_program::ipu::{Action, IpuTarget, IpuVersion, TileProgram, Work};
+use poptorch_tensor::DType;
+
+use super::{MemoryKind, Profile};
+
+/// A change that would make room on the worst tile. It prints as a sentence that names the setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Advice {
+    /// Infer on fewer rows at a time.
+    SmallerBatch,
+    /// Train on fewer rows at a time, and accumulate the gradients.
+    Accumulate,
+    /// Do without the accumulated gradients.
+    NoAccumulation,
+    /// Have products planned with fewer temporaries.
+    LowerMemoryProportion,
+    /// Keep floats in 16 bits.
+    HalfPrecision,
+    /// Keep the partial sums of 16-bit products in 16 bits.
+    HalfPartials,
+    /// Use an optimizer with fewer moments.
+    LeanerOptimizer,
+    /// Train fewer weights.
+    Freeze,
+    /// Use all the tiles that the IPU has.
+    MoreTiles,
+    /// Use an IPU with more memory.
+    LargerIpu,
+    /// The weights or the code are too much for one IPU.
+    SmallerModel,
+}
+
+/// What advice needs to know of a program, besides its memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Traits {
+    trains: bool,
+    /// Whether the worst tile peaks in an op that has a product, and whether that sums halves in `f32`.
+    peaks_in_product: bool,
+    has_wide_partials: bool,
+}
+
+impl Traits {
+    pub(super) fn of(program: &TileProgram, peak_moment: usize) -> Self {
+        let trains = program.variables().any(|(_, variable)| variable.storage == Storage::Loss);
+        let (mut traits, steps) = (Self { trains, ..Self::default() }, program.moments());
+        let Some(peak) = steps.get(peak_moment) else { return traits };
+        for step in steps.iter().filter(|step| step.label == peak.label && step.op == peak.op) {
+            let Action::Compute(works) = &step.action else { continue };
+            for work in works {
+                let Work::Blocks(blocks) = work else { continue };
+                let Primitive::Contraction(product) = blocks.computation.primitive() else { continue };
+                let is_half = program.variable(blocks.operands[0].variable).ty.dtype == DType::F16;
+                traits.peaks_in_product = true;
+                traits.has_wide_partials |= is_half && product.partials.is_none();
+            }
+        }
+        traits
+    }
+}
+
+impl Profile {
+    /// What to try, with what bears on the most bytes of the worst tile first. Empty if the program fits.
+    pub fn advice(&self) -> Vec<Advice> {
+        if self.fits() {
+            return Vec::new();
+        }
+        let (memory, traits, target) = (&self.tile_memory[self.worst_tile], self.traits, &self.target);
+        let (all, room) = (memory.total(), target.bytes_per_tile as u64);
+        let passing = memory[MemoryKind::Temporaries].saturating_add(memory[MemoryKind::Buffers]);
+        let by_rows = passing.saturating_add(memory[MemoryKind::ResidentData]);
+        let for_training = memory[MemoryKind::OptimizerState].saturating_add(memory[MemoryKind::Accumulators]);
+        let wide = self.tensors.iter().filter(|tensor| matches!(tensor.ty.dtype, DType::F32 | DType::F64));
+        let wide = wide.map(|tensor| tensor.worst_tile_bytes).fold(0, u64::saturating_add);
+        let has_halves = self.tensors.iter().any(|tensor| matches!(tensor.ty.dtype, DType::F16 | DType::BF16));
+        let of_product = memory[MemoryKind::Buffers].max(passing / 4);
+        let only = |applies: bool, bytes: u64| if applies { bytes } else { 0 };
+        let whole_chip = IpuTarget::new(target.version).tiles_per_ipu;
+
+        let mut savings = vec![
+            (Advice::MoreTiles, only(target.tiles_per_ipu < whole_chip, all)),
+            (Advice::LargerIpu, only(target.version == IpuVersion::Ipu1, all / 2)),
+            (if traits.trains { Advice::Accumulate } else { Advice::SmallerBatch }, by_rows),
+            (Advice::LowerMemoryProportion, only(traits.peaks_in_product, of_product)),
+            (Advice::HalfPartials, only(traits.has_wide_partials, of_product / 2)),
+            (Advice::HalfPrecision, only(!has_halves, wide / 2)),
+            (Advice::LeanerOptimizer, memory[MemoryKind::OptimizerState]),
+            (Advice::Freeze, for_training / 2),
+            (
+                Advice::NoAccumulation,
+                only(memory[MemoryKind::Accumulators] > by_rows, memory[MemoryKind::Accumulators]),
+            ),
+        ];
+        // What bears on little of the tile is worth naming only if it would be enough.
+        savings.retain(|&(_, bytes)| bytes > 0 && bytes >= (all / 20).min(all - room));
+        savings.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        let is_too_large = all.saturating_sub(by_rows).saturating_sub(for_training) > room;
+        let last_resort = (savings.is_empty() || is_too_large).then_some(Advice::SmallerModel);
+        savings.into_iter().map(|(advice, _)| advice).chain(last_resort).collect()
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SmallerBatch => "a smaller batch (--batch-size) or smaller inputs (--shape)",
+            Self::Accumulate => "a smaller batch (--batch-size), with gradient accumulation (--accumulate) to make up",
+            Self::NoAccumulation => "no gradient accumulation, which keeps a gradient for every weight",
+            Self::LowerMemoryProportion => {
+                "a lower available memory proportion (--option available_memory_proportion=0=0.2)"
+            }
+            Self::HalfPrecision => "the model in f16 (export it after model.half())",
+            Self::HalfPartials => {
+                "half partials (--option partialsTypeMatMuls=half, --option convolutionOptions=partialsType=half)"
+            }
+            Self::LeanerOptimizer => "an optimizer with less state (--optimizer sgd, without momentum)",
+            Self::Freeze => "training fewer weights (--freeze)",
+            Self::MoreTiles => "more tiles (--tiles)",
+            Self::LargerIpu => "an IPU with more memory (--ipu-version ipu2)",
+            Self::SmallerModel => "a smaller model, as its weights and code are too much for these tiles",
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The records that a profile is made of.
+
+use std::sync::Arc;
+
+use poptorch_program::VariableId;
+use poptorch_tensor::TensorType;
+
+use super::MemoryKind;
+
+/// The time and the traffic of some steps. A step lasts as long as its slowest tile.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Cycles in which vertices run.
+    pub compute_cycles: u64,
+    /// Cycles in which tiles exchange data, on one IPU or between several.
+    pub exchange_cycles: u64,
+    /// Cycles in which tiles meet before data moves.
+    pub sync_cycles: u64,
+    /// Cycles in which data is streamed to or from the host.
+    pub host_cycles: u64,
+    /// The bytes that vertices get from other tiles or write to them. A multicast counts for each receiver.
+    pub exchange_bytes: u64,
+    /// The bytes that cross between IPUs. A multicast counts for each IPU that receives it.
+    pub link_bytes: u64,
+    /// The bytes streamed to and from the host.
+    pub host_bytes: u64,
+    /// Floating-point operations. A multiply-accumulate is two.
+    pub flops: u64,
+}
+
+impl Cost {
+    /// The cycles of every kind.
+    pub fn cycles(&self) -> u64 {
+        [self.exchange_cycles, self.sync_cycles, self.host_cycles]
+            .into_iter()
+            .fold(self.compute_cycles, u64::saturating_add)
+    }
+
+    pub(super) fn add(&mut self, other: &Self, runs: u64) {
+        for (total, each) in [
+            (&mut self.compute_cycles, other.compute_cycles),
+            (&mut self.exchange_cycles, other.exchange_cycles),
+            (&mut self.sync_cycles, other.sync_cycles),
+            (&mut self.host_cycles, other.host_cycles),
+            (&mut self.exchange_bytes, other.exchange_bytes),
+            (&mut self.link_bytes, other.link_bytes),
+            (&mut self.host_bytes, other.host_bytes),
+            (&mut self.flops, other.flops),
+        ] {
+            *total = total.saturating_add(each.saturating_mul(runs));
+        }
+    }
+}
+
+/// One step of the program, and the memory in use while it runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Moment {
+    /// The layer that it came from.
+    pub label: Arc<str>,
+    /// The kind of op that it is part of.
+    pub op: Arc<str>,
+    /// One run of it, without the steps inside it.
+    pub cost: Cost,
+    /// How often it runs: 0 in the cheaper branch of a conditional.
+    pub runs: u64,
+    /// Temporaries and operand buffers on all tiles.
+    pub temporary_bytes: u64,
+    /// The most of those on one tile.
+    pub max_tile_temporary_bytes: u64,
+}
+
+/// The steps that share a layer and an op.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpCost {
+    /// The layer.
+    pub label: Arc<str>,
+    /// The kind of op.
+    pub op: Arc<str>,
+    /// All their runs.
+    pub cost: Cost,
+}
+
+/// A variable that takes memory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorMemory {
+    /// Which one it is.
+    pub variable: VariableId,
+    /// Its name.
+    pub name: String,
+    /// Its element type and shape.
+    pub ty: TensorType,
+    /// What it counts as.
+    pub kind: MemoryKind,
+    /// Its size.
+    pub bytes: u64,
+    /// The number of tiles that keep any of it.
+    pub tiles: usize,
+    /// Its largest share on one tile.
+    pub max_tile_bytes: u64,
+    /// Its share on the worst tile at that tile's peak: 0 if it is not alive then.
+    pub worst_tile_bytes: u64,
+}
