@@ -5,6 +5,12 @@
 
 use std::marker::PhantomData;
 
+/// Runs `work` in the floating-point mode of a step, so that kernels give the bits that they give in the engine.
+pub fn in_step_float_mode<T>(work: impl FnOnce() -> T) -> T {
+    let _mode = FloatMode::enter();
+    work()
+}
+
 /// Keeps this thread rounding to nearest and flushing subnormals, until it is dropped.
 pub(crate) struct FloatMode {
     previous: control::Word,

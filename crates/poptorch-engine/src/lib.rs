@@ -51,5 +51,6 @@ mod workspace;
 pub use engine::Engine;
 pub use error::EngineError;
 pub use executable::Executable;
+pub use float_mode::in_step_float_mode;
 pub use iterations::Iterations;
 pub use step::Step;

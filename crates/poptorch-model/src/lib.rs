@@ -28,5 +28,7 @@
 #![forbid(unsafe_code)]
 
 mod profile;
+mod sim;
 
 pub use profile::{Advice, Cost, Memory, MemoryKind, Moment, OpCost, Profile, TensorMemory};
+pub use sim::{Counts, Sim, SimError};
