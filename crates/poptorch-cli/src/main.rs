@@ -25,6 +25,7 @@ mod report;
 mod run;
 mod train;
 mod unavailable;
+mod workload;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-use poptorch_compiler::{AdamW, Compiler, Mode, Optimizer, Options};
+use poptorch_compiler::{AdamW, Compiler, Mode, Optimizer, Options, Session};
 use poptorch_data::{DataError, Dataset, Order};
 use poptorch_ir::{Graph, Node};
 use poptorch_tensor::{DType, Tensor, TensorType};
@@ -130,9 +130,7 @@ impl Training {
             Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
         let (data, held_back) = split(data)?;
         check_lone_row(&graph, &data, batch_size)?;
-        let has_own_seed = self.options.is_set("random_seed") == Ok(true);
-        let options = if has_own_seed { self.options } else { self.options.with_random_seed(self.seed) };
-        let options = for_groups(options, data.rows(), batch_size)?;
+        let options = for_groups(seeded(self.options, self.seed), data.rows(), batch_size)?;
         let schedule = self.schedule.map(|schedule| (schedule, self.optimizer.clone()));
         let mut session = Compiler::new(graph).optimizer(self.optimizer).options(options).build()?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
@@ -152,6 +150,32 @@ impl Training {
         }
         Ok(trainer)
     }
+
+    /// The session that would train on full batches, and the data with the labels as that session takes them.
+    ///
+    /// Nothing is compiled, and the data may have fewer rows than a batch. This suits questions about a step, such as
+    /// whether it fits on an IPU. What belongs to the loop plays no part: the schedule, the order and held-back rows.
+    pub fn into_session(self) -> Result<(Session, Dataset), TrainError> {
+        let (mut graph, inputs) = (self.graph, self.inputs);
+        let fixed = fixed_batch_size(&graph);
+        let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
+        inputs.batches(batch_size, Order::Sequential).map(drop)?;
+        if fixed.is_some_and(|fixed| fixed != batch_size) {
+            graph = open_batch(&graph, &batch_types(&inputs, batch_size))?;
+        }
+        graph.clear_loss();
+        let Objective { graph, data, .. } = Objective::new(graph, inputs, self.labels, self.loss, batch_size)?;
+        if batch_size == 1 {
+            check_lone_row(&graph, &data, batch_size)?;
+        }
+        let step_rows = batch_size.saturating_mul(self.options.gradient_accumulation());
+        let options = for_groups(seeded(self.options, self.seed), step_rows, batch_size)?;
+        Ok((Compiler::new(graph).optimizer(self.optimizer).options(options).build()?, data))
+    }
+}
+
+fn seeded(options: Options, seed: u64) -> Options {
+    if options.is_set("random_seed") == Ok(true) { options } else { options.with_random_seed(seed) }
 }
 
 /// A batch of each of the one or two sizes that `data` is cut into.
