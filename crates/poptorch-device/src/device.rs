@@ -1,45 +1,81 @@
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{fmt, thread};
 
 use poptorch_engine::{Engine, EngineError, Executable};
-use poptorch_kernels::{Cpu, InstructionSet, KernelError};
-use poptorch_options::{OptionError, Options};
+use poptorch_kernels::{Cpu, InstructionSet};
+use poptorch_options::Options;
+use poptorch_program::ipu::IpuTarget;
 use poptorch_program::{CpuTarget, Program, Target};
 
-/// Something that runs programs: the host's processor, with the threads that work on it.
+use crate::choice::{Choice, choose};
+use crate::{ConnectionType, Description, DeviceError, DeviceKind, DeviceManager, Handle, Request};
+
+/// What a session runs on: the device that its options choose, and the host's threads, which compute its numbers.
+///
+/// Dropping it detaches.
 #[derive(Debug)]
 pub struct Device {
     engine: Engine,
     target: Target,
-}
-
-/// Why a device could not be opened.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message documents its variant")]
-pub enum DeviceError {
-    #[error(transparent)]
-    Options(#[from] OptionError),
-    #[error(transparent)]
-    Processor(#[from] KernelError),
-    #[error(transparent)]
-    Engine(#[from] EngineError),
+    kind: DeviceKind,
+    ipu_target: Option<IpuTarget>,
+    manager: DeviceManager,
+    /// How IPUs are acquired afresh at each attachment. Other kinds keep their handle.
+    request: Option<Request>,
+    handle: Mutex<Handle>,
+    /// Held by the thread that attaches, which may wait for long.
+    attaching: Mutex<()>,
+    /// A copy of the handle's state, so that a step takes no lock.
+    is_attached: AtomicBool,
 }
 
 impl Device {
-    /// Opens the device that `options` describe, and starts its threads.
+    /// Opens the device that `options` describe, from the [global](DeviceManager::global) manager, and starts its
+    /// threads. It is attached unless it is offline or the connection is on demand.
     pub fn open(options: &Options) -> Result<Self, DeviceError> {
+        Self::open_in(DeviceManager::global(), options)
+    }
+
+    /// As [`open`](Self::open), with the providers and the environment of `manager`.
+    pub fn open_in(manager: &DeviceManager, options: &Options) -> Result<Self, DeviceError> {
         options.check()?;
-        let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        let threads = options.threads().and_then(NonZeroUsize::new).unwrap_or_else(cores);
-        // The two crates share only the names, and `auto` is none of them.
-        let name = options.get("instruction_set")?;
-        let wanted = InstructionSet::ALL.iter().find(|set| set.name() == name);
-        let cpu = wanted.map_or_else(|| Ok(Cpu::detect()), |&set| Cpu::with_instruction_set(set))?;
-        let target = Target::Cpu(CpuTarget::new(threads.get(), cpu.tile(), cpu.cache_bytes()));
-        let device = Self { engine: Engine::new(threads, cpu)?, target };
+        let Choice { mut handle, request } = choose(options, manager)?;
+        let (engine, target) = start_engine(options)?;
+        let kind = handle.description().kind();
+        if let Some(request) = &request {
+            handle = manager.acquire(&request.clone().with_connection_type(options.connection_type()))?;
+        } else if kind != DeviceKind::OfflineIpu && options.connection_type() == ConnectionType::Always {
+            handle.try_attach()?;
+        }
+        let ipu_target = handle.description().ipu_target().map(|all| all.clone().with_ipus(options.num_ipus()));
+        // Programs are compiled for these figures, so a later device must have them too.
+        let tiles = ipu_target.as_ref().map(|target| target.tiles_per_ipu);
+        let request = request.map(|request| Request { like: ipu_target.clone(), tiles, ..request });
+        let device = Self {
+            engine,
+            target,
+            kind,
+            ipu_target,
+            manager: manager.clone(),
+            request,
+            is_attached: handle.is_attached().into(),
+            handle: handle.into(),
+            attaching: Mutex::default(),
+        };
         tracing::info!(%device, "opened");
         Ok(device)
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> DeviceKind {
+        self.kind
+    }
+
+    /// What it is, with the IPUs of all replicas. The id of acquired IPUs may change at each attachment.
+    pub fn description(&self) -> Description {
+        self.handle().description().clone()
     }
 
     /// The number of threads that share a step.
@@ -52,19 +88,82 @@ impl Device {
         self.engine.cpu().instruction_set().name()
     }
 
-    /// What to lower a program for.
+    /// What to lower a program for, so that the host can [`load`](Self::load) it.
     pub fn target(&self) -> &Target {
         &self.target
     }
 
-    /// Makes `program` ready to run here.
+    /// The IPUs of one replica, to lower a tile program for, or `None` for the CPU.
+    pub fn ipu_target(&self) -> Option<&IpuTarget> {
+        self.ipu_target.as_ref()
+    }
+
+    /// Makes `program` ready to run on the host's threads. It stays so while the device is detached.
     pub fn load(&self, program: Program) -> Result<Executable, EngineError> {
         self.engine.load(program)
     }
+
+    /// Whether it is attached, which an offline IPU never is.
+    pub fn is_attached(&self) -> bool {
+        self.is_attached.load(Ordering::Acquire)
+    }
+
+    /// Attaches a device that is detached. IPUs are acquired afresh, so any free match will do.
+    pub fn attach(&mut self) -> Result<(), DeviceError> {
+        if self.is_attached() { Err(DeviceError::AlreadyAttached) } else { self.attach_once() }
+    }
+
+    /// Detaches a device that is attached, so that others can have it.
+    pub fn detach(&mut self) -> Result<(), DeviceError> {
+        self.handle().detach()?;
+        if self.is_attached.swap(false, Ordering::AcqRel) { Ok(()) } else { Err(DeviceError::AlreadyDetached) }
+    }
+
+    /// Attaches if need be. Call it before each step: once attached, it costs one load.
+    #[inline]
+    pub fn ensure_ready(&self) -> Result<(), DeviceError> {
+        if self.is_attached.load(Ordering::Acquire) { Ok(()) } else { self.attach_once() }
+    }
+
+    #[cold]
+    fn attach_once(&self) -> Result<(), DeviceError> {
+        let _turn = self.attaching.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.is_attached() {
+            return Ok(());
+        }
+        match &self.request {
+            Some(request) => {
+                let fresh = self.manager.acquire(request)?;
+                *self.handle() = fresh;
+            }
+            // The host is never in use.
+            None => _ = self.handle().try_attach()?,
+        }
+        self.is_attached.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    fn handle(&self) -> MutexGuard<'_, Handle> {
+        self.handle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn start_engine(options: &Options) -> Result<(Engine, Target), DeviceError> {
+    let cores = || thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    let threads = options.threads().and_then(NonZeroUsize::new).unwrap_or_else(cores);
+    // The two crates share only the names, and `auto` is none of them.
+    let name = options.get("instruction_set")?;
+    let wanted = InstructionSet::ALL.iter().find(|set| set.name() == name);
+    let cpu = wanted.map_or_else(|| Ok(Cpu::detect()), |&set| Cpu::with_instruction_set(set))?;
+    let target = Target::Cpu(CpuTarget::new(threads.get(), cpu.tile(), cpu.cache_bytes()));
+    Ok((Engine::new(threads, cpu)?, target))
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.kind != DeviceKind::Cpu {
+            return self.description().fmt(f);
+        }
         let plural = if self.threads() == 1 { "" } else { "s" };
         write!(f, "cpu ({}, {} thread{plural})", self.instruction_set(), self.threads())
     }

@@ -14,6 +14,8 @@ pub(crate) enum Domain {
     /// Words, in any letter case.
     Word(&'static [&'static str]),
     Text,
+    /// The name of a kind of IPU, its number, or `ipu:FILE`.
+    IpuVersion,
     List(&'static Domain),
     Set(&'static Domain),
     /// Any names of one domain, with values of another.
@@ -22,13 +24,15 @@ pub(crate) enum Domain {
     Fields(&'static [(&'static str, Domain)]),
 }
 
+const IPU_NAMES: Domain = Domain::Word(&["ipu1", "ipu2", "ipu21", "bow"]);
+
 impl Domain {
     pub(crate) fn kind(self) -> Kind {
         match self {
             Self::Flag => Kind::Bool,
             Self::Whole(..) | Self::Choice(..) => Kind::Integer,
             Self::Real(..) => Kind::Float,
-            Self::Word(_) | Self::Text => Kind::String,
+            Self::Word(_) | Self::Text | Self::IpuVersion => Kind::String,
             Self::List(_) | Self::Set(_) => Kind::List,
             Self::Map(..) | Self::Fields(_) => Kind::Map,
         }
@@ -46,6 +50,10 @@ impl Domain {
             Self::Choice(first, names) => position(names).map(|at| Value::Whole(first + at as u64)).or_else(whole)?,
             Self::Word(words) => Value::Text(words[position(words)?].into()),
             Self::Text => Value::Text(text.into()),
+            Self::IpuVersion => {
+                let named = IPU_NAMES.parse(text).or_else(|| IPU_NAMES.parse(&format!("ipu{text}")));
+                named.unwrap_or_else(|| Value::Text(text.into()))
+            }
             Self::List(_) | Self::Set(_) => {
                 parts.try_fold(Value::Items(Vec::new()), |all, part| Some(self.merge(all, self.item(part)?)))?
             }
@@ -99,6 +107,9 @@ impl Domain {
             (Self::Real(least, most), Value::Real(number)) => (least..=most).contains(number),
             (Self::Choice(first, names), Value::Whole(number)) => (first..first + names.len() as u64).contains(number),
             (Self::Word(words), Value::Text(text)) => words.contains(&text.as_str()),
+            (Self::IpuVersion, Value::Text(text)) => {
+                IPU_NAMES.admits(value) || text.strip_prefix("ipu:").is_some_and(|file| !file.is_empty())
+            }
             (Self::List(_) | Self::Set(_), Value::Items(items)) => items.iter().all(|item| self.item(item).is_some()),
             (Self::Map(..) | Self::Fields(_), Value::Entries(entries)) => {
                 entries.iter().all(|(name, value)| self.entry(name, value).is_some())
@@ -135,6 +146,7 @@ impl Domain {
             }
             Self::Word(words) => format!("one of {}", words.join(", ")),
             Self::Text => "text".into(),
+            Self::IpuVersion => "one of ipu1 (1), ipu2 (2), ipu21 (21), bow, ipu:FILE".into(),
             Self::List(items) | Self::Set(items) => format!("a list, each item {}", items.describe()),
             Self::Map(names, values) => format!("NAME=VALUE entries: {} = {}", names.describe(), values.describe()),
             Self::Fields(fields) => {

@@ -146,6 +146,8 @@ impl Key {
     pub(crate) fn parse(&self, text: &str) -> Result<Value, OptionError> {
         // An empty string is how PopTorch leaves a string unset.
         let is_auto = text == "auto" || (text.is_empty() && self.kind() == Kind::String);
+        // PopTorch's number for "ask the system".
+        let is_auto = is_auto || (matches!(self.domain, Domain::IpuVersion) && text.parse() == Ok(u64::MAX));
         if is_auto && self.default_rule().is_some() {
             return Ok(Value::Auto);
         }

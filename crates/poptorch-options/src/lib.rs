@@ -40,6 +40,6 @@ pub use error::OptionError;
 pub use key::{Key, Kind, Status};
 pub use options::Options;
 pub use typed::{
-    DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy, OutputMode, PartialsType,
-    PatternsLevel, Reduction, SyntheticData, TensorClass, TrackedGradients,
+    ConnectionType, DeviceKind, DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy,
+    OutputMode, PartialsType, PatternsLevel, Reduction, SyncPattern, SyntheticData, TensorClass, TrackedGradients,
 };

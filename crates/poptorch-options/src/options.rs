@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use crate::domain::Domain;
 use crate::key::{Initial, Support};
 use crate::table::{Row, row};
 use crate::typed::Progress;
@@ -165,7 +166,9 @@ impl Options {
 
 pub(crate) fn locate_as(found: Kind, key: &str) -> Result<(Row, &'static Key), OptionError> {
     let (row, key) = Key::locate(key)?;
-    if key.kind() != found {
+    // PopTorch gives the version as a number.
+    let is_version_number = matches!(key.domain, Domain::IpuVersion) && found == Kind::Integer;
+    if key.kind() != found && !is_version_number {
         return Err(OptionError::Kind { key: key.name, expected: key.kind(), found, range: key.range() });
     }
     Ok((row, key))

@@ -34,16 +34,16 @@ section! { "Diagnostics and files";
         "The folder for those.";
     "saveInitializersToFile": Text, Is(""), Later(&[]),
         "A file for the weights of an exported ONNX model.";
-    "opxAliasChecking": Flag, Is("false"), Needless,
-        "Looks for ops that alias their inputs undeclared. Only the memory planner can alias.";
-    "opxModifyChecking": Flag, Is("false"), Needless,
-        "Looks for ops that write to their inputs undeclared. Ops cannot write to their inputs.";
+    "opxAliasChecking": Flag, Is("false"), Setup,
+        "While lowering for an IPU, looks for ops that alias their inputs undeclared.";
+    "opxModifyChecking": Flag, Is("false"), Setup,
+        "While lowering for an IPU, looks for ops that write to their inputs undeclared.";
     "enableInplaceAmbiguityChecking": Flag, Is("false"), Needless,
         "Refuses in-place ops whose result depends on their order. The graph has no in-place ops.";
-    "instrumentWithHardwareCycleCounter": Flag, Is("false"), Later(&[]),
-        "Counts an IPU's cycles.";
-    "hardwareInstrumentations": Set(&Choice(0, &["Outer", "Inner"])), Is("Outer"), Later(&[]),
-        "Whether cycles are counted for the whole run, the body of its loop, or both.";
+    "instrumentWithHardwareCycleCounter": Flag, Is("false"), Setup,
+        "Asks for a hardware cycle counter. A device without one refuses; the profile estimates cycles.";
+    "hardwareInstrumentations": Set(&Choice(0, &["Outer", "Inner"])), Is("Outer"), Needless,
+        "Whether a hardware counter covers the whole run, the body of its loop, or both.";
     "exportPoplarComputationGraph": Flag, Is("false"), Sdk,
         "Dumps Poplar's graph of compute sets.";
     "exportPoplarVertexGraph": Flag, Is("false"), Sdk,

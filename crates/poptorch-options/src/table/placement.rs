@@ -1,7 +1,7 @@
 use super::{COUNT, POSITIVE};
 use crate::domain::Domain::{self, Choice, Fields, Flag, Map, Real, Whole};
 use crate::key::Initial::{self, Derived, Is};
-use crate::key::Support::{self, Later, Needless};
+use crate::key::Support::{self, Later, Needless, Setup};
 use crate::table::row;
 use crate::value::Value;
 
@@ -39,7 +39,7 @@ section! { "Placement and program structure";
     "autoRecomputation": Choice(0, &["None", "Standard", "NormOnly", "Pipeline", "RecomputeAll"]), Is("None"),
         Later(&[]),
         "Which activations the backward pass computes again, to save memory.";
-    "available_memory_proportion": Map(&COUNT, &Real(f64::MIN_POSITIVE, 1.0)), Is(""), Later(&[]),
+    "available_memory_proportion": Map(&COUNT, &Real(f64::MIN_POSITIVE, 1.0)), Is(""), Setup,
         "For each IPU, the share of tile memory that a planner may use for temporaries.";
     "location_activation": LOCATION, Is(""), ON_CHIP,
         "Where activations are kept.";

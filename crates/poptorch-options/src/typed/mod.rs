@@ -45,12 +45,14 @@ macro_rules! fields {
 mod batching;
 mod device;
 mod diagnostics;
+mod ipu;
 mod numerics;
 
 pub use batching::{InputGrouping, MeanStrategy, OutputMode, Reduction, SyntheticData};
 pub use device::{InstructionSet, LocationField, TensorClass};
 pub use diagnostics::DotCheck;
 pub(crate) use diagnostics::Progress;
+pub use ipu::{ConnectionType, DeviceKind, SyncPattern};
 pub use numerics::{Fusion, PartialsType, PatternsLevel, TrackedGradients};
 
 use crate::Options;

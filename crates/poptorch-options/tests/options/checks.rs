@@ -48,6 +48,7 @@ fn only_what_can_be_honoured_is_accepted() {
     for settings in [
         "output_return_period=2 device_iterations=4 output_mode=EveryN",
         "enableExplicitIR=true aliasZeroCopy=true",
+        "ipu_id=0 sync_pattern=2 available_memory_proportion.0=0.3",
         "enableOutlining=false kahnTieBreaker=FIFO outlineThreshold=-inf",
         "execution_mode=Sharded connection_type=1 replication_factor=1 location_weight.onChip=1",
     ] {
@@ -55,10 +56,8 @@ fn only_what_can_be_honoured_is_accepted() {
     }
     for settings in [
         "num_distributed_processes=2",
-        "ipu_id=0",
         "execution_mode=Phased",
         "location_weight=onChip=0,useIOTilesToLoad=0",
-        "available_memory_proportion.0=0.3",
         "enableNonStableSoftmax=true",
         "enableStableNorm=false",
         "groupNormStridedChannelGrouping=true",
