@@ -9,6 +9,8 @@
 mod code;
 mod elementwise;
 mod product;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod vertex;
 

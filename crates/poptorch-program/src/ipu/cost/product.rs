@@ -1,10 +1,10 @@
 //! Products on the matrix unit and on the vector unit, and the sums of their partial results.
 
-use poptorch_primitive::{BinaryOp, Computation, Primitive, Product, Region};
+use poptorch_primitive::{BinaryOp, Primitive, Product, Region};
 use poptorch_tensor::DType;
 
 use super::elementwise::{CAST_SLOTS, Lanes};
-use crate::ipu::{IpuTarget, IpuVersion, Method};
+use crate::ipu::{Blocks, IpuTarget, IpuVersion, Method};
 
 /// The slots in which a worker turns to another line of a convolution's field.
 const LINE_SLOTS: f64 = 10.0;
@@ -71,8 +71,9 @@ impl ProductBlock {
         Self { groups: 1, rows, columns, depth, taps: 1, lines: 1 }
     }
 
-    /// The share that `block` is of `computation`, if that is a contraction.
-    pub fn of(computation: &Computation, block: &Region) -> Option<Self> {
+    /// The share that `block` is of `blocks`, if that is a contraction.
+    pub(super) fn of(blocks: &Blocks, block: &Region) -> Option<Self> {
+        let computation = &blocks.computation;
         let Primitive::Contraction(contraction) = computation.primitive() else { return None };
         let (left, right) = (&computation.inputs()[0].shape, &computation.inputs()[1].shape);
         let (size, rank) = (block.shape(), left.rank());
@@ -89,8 +90,17 @@ impl ProductBlock {
                 return Some(Self { groups, ..Self::new(count(&size[1..rank]), count(&size[rank..]), columns) });
             }
             _ => {
-                let plain = Self::new(size[rank - 2], size[rank], size[rank - 1]);
-                return Some(Self { groups: count(&size[..rank - 2]), ..plain });
+                let mut product = Self::new(size[rank - 2], size[rank], size[rank - 1]);
+                for axis in 0..rank - 2 {
+                    // A batch axis that one factor lacks is more of the other.
+                    let extent = match [0, 1].map(|factor| blocks.operands[factor].layout.strides()[axis]) {
+                        [_, 0] => &mut product.rows,
+                        [0, _] => &mut product.columns,
+                        _ => &mut product.groups,
+                    };
+                    *extent = extent.saturating_mul(size[axis]);
+                }
+                return Some(product);
             }
         };
         let rows = size[0].saturating_mul(count(&size[2..]));

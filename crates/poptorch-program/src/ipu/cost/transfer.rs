@@ -3,9 +3,9 @@
 use crate::ipu::IpuTarget;
 
 /// The flight of a word between two tiles. With the sync it makes up the 133 ns that the smallest transfer takes.
-const EXCHANGE_LATENCY_CYCLES: u64 = 58;
+const EXCHANGE_LATENCY_CYCLES: u64 = 46;
 /// The pause while a tile turns to another sender or another address. An estimate.
-const MESSAGE_CYCLES: u64 = 4;
+const MESSAGE_CYCLES: u64 = 16;
 
 /// What one tile sends and receives in one exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

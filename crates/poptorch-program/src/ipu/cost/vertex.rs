@@ -26,7 +26,7 @@ pub fn block_cycles(target: &IpuTarget, blocks: &Blocks, stored: &[DType], block
         Primitive::Reduce(reduce) => vertex.reduce(reduce),
         Primitive::Contraction(contraction) => {
             let types = ProductTypes::new([stored[0], stored[1]], contraction.partials);
-            let product = ProductBlock::of(&blocks.computation, block);
+            let product = ProductBlock::of(blocks, block);
             let product = product.map_or(0, |product| product.cycles(target, types, blocks.method));
             product as f64 + vertex.epilogue(&contraction.epilogue, types.partials)
         }
