@@ -10,6 +10,8 @@ mod memory;
 mod owners;
 mod report;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod text;
 mod traffic;
 mod walk;

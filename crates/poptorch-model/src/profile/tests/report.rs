@@ -1,0 +1,75 @@
+//! The report, and its advice.
+
+use poptorch_program::Storage;
+use poptorch_program::ipu::{IpuTarget, IpuVersion};
+
+use super::{Vectors, square};
+use crate::Advice::{self, *};
+use crate::Profile;
+
+/// A program with a megabyte called `name` on tiles 3 and 5.
+fn overfull(target: IpuTarget, name: &str, storage: Storage) -> Profile {
+    let mut program = Vectors::new(target);
+    let (seed, loss) = (program.state("seed", 1, 0), program.vector("loss", Storage::Loss, 1, 0));
+    let spread = poptorch_primitive::View::Broadcast([1 << 18].into()).apply(&seed.layout).unwrap();
+    let spread = poptorch_program::Operand::new(seed.variable, spread);
+    let storages = match &storage {
+        Storage::State(name) => [storage.clone(), Storage::State(format!("{name}2"))],
+        _ => [storage.clone(), storage],
+    };
+    let mut steps = vec![square("loss", &seed, &loss, 0)];
+    for (tile, storage) in [3, 5].into_iter().zip(storages) {
+        steps.push(square(name, &spread, &program.vector(name, storage, 1 << 18, tile), tile));
+    }
+    Profile::new(&program.finish(steps))
+}
+
+#[test]
+fn advice_follows_what_fills_the_tile() {
+    let (whole, state) = (IpuTarget::default, |name: &str| Storage::State(name.into()));
+    let cases: [(_, _, &[Advice]); 6] = [
+        (whole(), Storage::Scratch, &[Accumulate, HalfPrecision]),
+        (whole(), state("w"), &[HalfPrecision, SmallerModel]),
+        (whole(), state("Accl2___w"), &[LeanerOptimizer, HalfPrecision, Freeze]),
+        (whole(), state("Accum___w"), &[NoAccumulation, HalfPrecision, Freeze]),
+        (whole().with_tiles(6), Storage::Scratch, &[MoreTiles, Accumulate, HalfPrecision]),
+        (IpuTarget::new(IpuVersion::Ipu1), Storage::Scratch, &[Accumulate, LargerIpu, HalfPrecision]),
+    ];
+    for (target, storage, advice) in cases {
+        let case = format!("{storage:?} on {target}");
+        assert_eq!(overfull(target, "big", storage).advice(), advice, "{case}");
+    }
+}
+
+#[test]
+fn a_program_that_does_not_fit_gets_the_whole_report() {
+    let profile = overfull(IpuTarget::default(), "fc\u{1b}[2J\n\u{202e}é", Storage::Scratch);
+    let (report, refusal) = (profile.to_string(), profile.refusal().unwrap());
+    assert_eq!((profile.fits(), profile.tiles_over(), profile.worst_tile()), (false, 2, 3));
+    assert!(refusal.starts_with("2 tiles are out of memory: tile 3 needs 1,05"), "{refusal}");
+    assert!(refusal.contains("of its 638,976 bytes (temporaries 1.0 MiB); try a smaller batch"), "{refusal}");
+    let name = r"fc\u{1b}[2J\n\u{202e}é";
+    for wanted in ["NO: 2 tiles", name, "f32[262144]", "Costliest ops", "Largest tensors", "--accumulate", "estimates"]
+    {
+        assert!(report.contains(wanted), "{wanted} is not in\n{report}");
+    }
+    assert!(!report.contains(['\u{1b}', '\u{202e}']), "{report}");
+}
+
+#[test]
+fn a_full_tile_fits_and_one_byte_more_does_not() {
+    let needed = overfull(IpuTarget::default(), "big", Storage::Scratch).max_tile_bytes() as usize;
+    for (room, fits) in [(needed, true), (needed - 1, false)] {
+        let mut target = IpuTarget::default();
+        target.bytes_per_tile = room;
+        let profile = overfull(target, "big", Storage::Scratch);
+        assert_eq!([profile.fits(), profile.refusal().is_none(), profile.advice().is_empty()], [fits; 3], "{room}");
+    }
+}
+
+#[test]
+fn an_empty_program_has_a_report() {
+    let profile = Profile::new(&Vectors::new(IpuTarget::default()).finish(Vec::new()));
+    assert_eq!((profile.cycles(), profile.peak_moment(), profile.tflops()), (0, None, 0.0));
+    assert!(!profile.to_string().contains("NaN"));
+}
