@@ -87,9 +87,11 @@ impl Options {
 
     /// The folder in which compiled steps are cached, or `None` if they are not.
     ///
-    /// Its keys are `enableEngineCaching` and `cachePath`. `POPTORCH_CACHE_DIR` gives the defaults of both.
+    /// Its keys are `enableEngineCaching` and `cachePath`. The first to be set of `POPTORCH_CACHE_DIR`,
+    /// `POPXL_CACHE_DIR` and `POPART_CACHE_DIR` gives the defaults of both.
     pub fn cache_dir(&self) -> Option<PathBuf> {
-        let ambient = env::var_os("POPTORCH_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let folders = ["POPTORCH_CACHE_DIR", "POPXL_CACHE_DIR", "POPART_CACHE_DIR"].into_iter().filter_map(env::var_os);
+        let ambient = folders.map(PathBuf::from).find(|folder| !folder.as_os_str().is_empty());
         let is_enabled = Option::read(self, row!("enableEngineCaching")).unwrap_or(ambient.is_some());
         let folder = self.text(row!("cachePath")).map(PathBuf::from).or(ambient);
         is_enabled.then(|| folder.unwrap_or_else(|| "session_cache".into()))

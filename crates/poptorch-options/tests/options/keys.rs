@@ -10,6 +10,28 @@ use poptorch_options::{
 use crate::options;
 
 #[test]
+fn an_ipu_version_is_a_name_a_number_or_a_file() {
+    for (given, expected) in [
+        ("1", Some("ipu1")),
+        ("21", Some("ipu21")),
+        ("IPU2", Some("ipu2")),
+        ("bow", Some("bow")),
+        ("ipu:Mine.toml", Some("ipu:Mine.toml")),
+        ("18446744073709551615", None),
+    ] {
+        let set = options(&format!("ipu_version={given}"));
+        assert_eq!(set.ipu_version(), expected, "{given}");
+        assert_eq!(Options::default().with_ipu_version(given), set, "{given}");
+        assert_eq!(Options::from_toml(&set.to_toml()).unwrap(), set, "{given}");
+    }
+    assert_eq!(Options::from_toml("ipu_version = 21").unwrap().ipu_version(), Some("ipu21"));
+    for wrong in ["0", "3", "ipu", "ipu:", "2x", "my-ipu:file"] {
+        assert!(Options::default().set("ipu_version", wrong).is_err(), "{wrong}");
+        assert!(Options::default().with_ipu_version(wrong).check().is_err(), "{wrong}");
+    }
+}
+
+#[test]
 fn a_key_sets_what_its_method_sets() {
     let default = Options::default;
     for (settings, expected) in [
