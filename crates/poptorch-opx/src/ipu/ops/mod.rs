@@ -1,17 +1,37 @@
 //! The [`Opx`] of every primitive but products, views, assembling and calls.
 
-use poptorch_ir::Graph;
+mod elementwise;
+mod follow;
+mod gather;
+mod halves;
+mod pool;
+mod reduce;
+mod softmax;
+mod spread;
+mod table;
+mod work;
+
 use poptorch_primitive::Primitive;
-use poptorch_tensor::DType;
+
+pub(super) use halves::{narrow_types, separate};
 
 use super::Opx;
 
-/// The Opx of `primitive`, if it is one of these.
-pub(super) fn opx_for(_primitive: &Primitive) -> Option<&'static dyn Opx> {
-    None
-}
+/// The priority of an op that lays out an input like another of its inputs. Products go before it.
+const LIKE_A_PEER: f64 = -1.0;
+/// The priority of an op that follows almost any layout, but finds boxes easier than a linear mapping.
+const LAST_RESORT: f64 = -2.0;
 
-/// For each tensor, by index, the 16-bit type in which it is kept although the graph says `f32`.
-pub(super) fn narrow_types(graph: &Graph) -> Vec<Option<DType>> {
-    vec![None; graph.tensor_count()]
+/// The Opx of `primitive`, if it is one of these.
+pub(super) fn opx_for(primitive: &Primitive) -> Option<&'static dyn Opx> {
+    Some(match primitive {
+        Primitive::Map(_) | Primitive::FloatCheck(_) => &elementwise::ElementwiseOpx,
+        Primitive::Random(_) => &elementwise::RandomOpx,
+        Primitive::Reduce(_) => &reduce::ReduceOpx,
+        Primitive::Gather(_) => &gather::GatherOpx,
+        Primitive::ScatterAdd(_) => &gather::ScatterAddOpx,
+        Primitive::Pool(_) | Primitive::PoolGrad(_) => &pool::PoolOpx,
+        Primitive::Softmax(_) | Primitive::CrossEntropy(_) => &softmax::SoftmaxOpx,
+        _ => return None,
+    })
 }
