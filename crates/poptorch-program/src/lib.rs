@@ -31,6 +31,10 @@ mod verify;
 
 pub use compute_set::{Block, ComputeSet, Operand};
 pub use partition::{Cut, Partition};
+/// What a program built by hand needs to describe work, so that it need not depend on that crate itself.
+pub use poptorch_primitive as primitive;
+/// Likewise, for element types, shapes and host tensors.
+pub use poptorch_tensor as tensor;
 pub use program::{Program, ProgramBuilder, Storage, Variable, VariableId};
 pub use target::{CpuTarget, Target};
 pub use verify::ProgramError;

@@ -32,6 +32,10 @@ impl Cut {
         self.parts
     }
 
+    pub(crate) fn grain(&self) -> usize {
+        self.grain
+    }
+
     /// The positions of one part.
     pub fn part(&self, number: usize) -> Range<usize> {
         let grains = self.size.div_ceil(self.grain) as u128;

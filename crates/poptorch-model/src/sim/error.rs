@@ -2,7 +2,7 @@
 
 use poptorch_kernels::KernelError;
 use poptorch_primitive::{CallError, Fault};
-use poptorch_program::ipu::Step;
+use poptorch_program::ipu::{Step, TileError};
 use poptorch_tensor::{TensorError, TensorType};
 
 /// Why a [`Sim`](super::Sim) could not be made, written, run or read. A `label` is that of the step at fault.
@@ -32,6 +32,8 @@ pub enum SimError {
     ForeignVariable,
     #[error("there is no routine {routine}; the program has {routines}, counted from 0")]
     NoSuchRoutine { routine: usize, routines: usize },
+    #[error(transparent)]
+    Program(#[from] TileError),
     #[error(transparent)]
     Tensor(#[from] TensorError),
 }

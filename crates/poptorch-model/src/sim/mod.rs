@@ -47,6 +47,7 @@ pub struct Counts {
 impl Sim {
     /// Gives memory to what is on the tiles all the time, and loads the constants.
     pub fn new(program: Arc<TileProgram>) -> Result<Self, SimError> {
+        program.check()?;
         let (lifetimes, mut machine) = (program.lifetimes(), Machine::new(Arc::clone(&program)));
         let mut host = vec![None; lifetimes.len()];
         for ((id, variable), lifetime) in program.variables().zip(&lifetimes) {

@@ -9,4 +9,10 @@ pub enum TileError {
     Variable { name: String, problem: String },
     #[error("step `{label}`: {problem}")]
     Step { label: String, problem: String },
+    #[error("the operand cannot be used so: {0}")]
+    View(String),
+    #[error("vertex `{vertex}` has two fields named `{field}`; rename one, or connect them as a list or an in-out")]
+    Field { vertex: String, field: String },
+    #[error("{0}")]
+    Sharing(String),
 }

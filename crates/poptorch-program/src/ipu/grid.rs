@@ -21,7 +21,8 @@ pub struct Grid {
 impl Grid {
     /// A grid on `tiles`, starting at the first. An empty range counts as its start alone.
     pub fn new(splits: impl IntoIterator<Item = Split>, tiles: Range<usize>) -> Self {
-        let tiles = tiles.start..tiles.end.max(tiles.start.saturating_add(1));
+        let start = tiles.start.min(usize::MAX - 1);
+        let tiles = start..tiles.end.max(start + 1);
         Self { splits: splits.into_iter().collect(), tiles, rotation: 0 }
     }
 
@@ -32,7 +33,7 @@ impl Grid {
 
     /// The same, with every block `distance` tiles further round.
     pub fn rotated(self, distance: usize) -> Self {
-        Self { rotation: (self.rotation + distance % self.tiles.len()) % self.tiles.len(), ..self }
+        Self { rotation: ((self.rotation as u128 + distance as u128) % self.tiles.len() as u128) as usize, ..self }
     }
 
     /// Other splits on the same tiles, from the same start.

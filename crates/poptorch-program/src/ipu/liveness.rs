@@ -63,7 +63,9 @@ impl Walk {
         for step in steps {
             let (start, earlier_uses) = (self.now, self.used.len());
             self.now += 1;
-            let own = variables_of(&step.action);
+            let mut own = variables_of(&step.action);
+            // A draft may hold ids from another program.
+            own.retain(|id| id.index() < self.spans.len());
             own.iter().for_each(|&variable| self.touch(variable));
             step.action.bodies().into_iter().for_each(|body| self.steps(body));
             match step.action {

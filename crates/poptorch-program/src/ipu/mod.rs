@@ -4,19 +4,26 @@
 //! space, so its size does not grow with theirs. Exchanges are implied: whatever a vertex needs from other tiles
 //! arrives before it runs, as [`Work`] describes.
 
+mod codelet;
 pub mod cost;
 mod error;
 mod grid;
+pub mod helpers;
 mod liveness;
 mod mapping;
+mod placement;
 mod program;
+mod slices;
 mod split;
 mod step;
 mod strided;
 mod target;
+mod text;
+mod verify;
 mod view;
 mod work;
 
+pub use codelet::{Codelet, Field, Fields};
 pub use error::TileError;
 pub use grid::Grid;
 pub use liveness::Lifetime;

@@ -1,8 +1,11 @@
 //! Variables on tiles, and the routines that work on them.
 
+use std::collections::BTreeMap;
+
 use poptorch_primitive::Layout;
 use poptorch_tensor::TensorType;
 
+use super::placement::Placement;
 use super::{IpuTarget, Mapping, Step, TileError};
 use crate::{Operand, Storage, VariableId};
 
@@ -65,35 +68,46 @@ impl TileProgram {
 
 /// A [`TileProgram`] in the making.
 #[derive(Debug)]
-pub struct TileProgramBuilder(TileProgram);
+pub struct TileProgramBuilder {
+    pub(super) program: TileProgram,
+    /// The variables that are mapped slice by slice. They get their mappings at the end, so that each edit is cheap.
+    pub(super) placements: BTreeMap<VariableId, Placement>,
+}
 
 impl TileProgramBuilder {
     /// An empty program for `target`.
     pub fn new(target: IpuTarget) -> Result<Self, TileError> {
         target.check()?;
-        Ok(Self(TileProgram { target, variables: Vec::new(), routines: Vec::new() }))
+        let program = TileProgram { target, variables: Vec::new(), routines: Vec::new() };
+        Ok(Self { program, placements: BTreeMap::new() })
     }
 
-    /// The program so far, which has not been checked.
+    /// The program so far, which has not been checked, and lacks what was [mapped by slice](Self::map_to_tile).
     pub fn draft(&self) -> &TileProgram {
-        &self.0
+        &self.program
     }
 
     /// Declares a variable, and returns all of it as an operand.
     pub fn variable(&mut self, name: impl Into<String>, storage: Storage, ty: TensorType, mapping: Mapping) -> Operand {
-        let whole = Operand::new(VariableId::new(self.0.variables.len()), Layout::row_major(&ty.shape));
-        self.0.variables.push(TileVariable { name: name.into(), storage, ty, mapping });
+        // The strides of a type that is too large would overflow. `finish` refuses it.
+        let layout = Layout::row_major(if ty.bytes().is_ok() { &ty.shape } else { &[] });
+        let whole = Operand::new(VariableId::new(self.program.variables.len()), layout);
+        self.program.variables.push(TileVariable { name: name.into(), storage, ty, mapping });
         whole
     }
 
     /// Adds a routine, and returns its number.
     pub fn routine(&mut self, name: impl Into<String>, steps: Vec<Step>) -> usize {
-        self.0.routines.push(Routine { name: name.into(), steps });
-        self.0.routines.len() - 1
+        self.program.routines.push(Routine { name: name.into(), steps });
+        self.program.routines.len() - 1
     }
 
-    /// Checks the program.
+    /// [Checks](TileProgram::check) the program.
     pub fn finish(self) -> Result<TileProgram, TileError> {
-        Ok(self.0)
+        let Self { mut program, placements } = self;
+        for (id, placement) in placements {
+            program.variables[id.index()].mapping = placement.mapping(program.variable(id), &program);
+        }
+        program.check().map(|()| program)
     }
 }

@@ -1,5 +1,6 @@
 //! One axis of a grid.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -96,6 +97,31 @@ impl Split {
         match &self.0 {
             Form::Even { cut, .. } => cut.longest(),
             Form::Listed { parts, .. } => parts.iter().map(|(positions, _)| positions.len()).max().unwrap_or(0),
+        }
+    }
+
+    /// The greatest tile offset of any part, unless it overflows.
+    pub(super) fn furthest(&self) -> Option<usize> {
+        match &self.0 {
+            Form::Even { cut, tile_stride } => (cut.parts() - 1).checked_mul(*tile_stride),
+            Form::Listed { parts, .. } => Some(parts.iter().map(|(_, offset)| *offset).max().unwrap_or(0)),
+        }
+    }
+}
+
+/// `12` is whole. `12/3*2` is three parts, two tiles apart, and `12/3*2^4` starts each on a multiple of 4. `12{0..5+1}`
+/// lists each part with its tile offset.
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.size())?;
+        match &self.0 {
+            Form::Even { cut, .. } if cut.parts() == 1 => Ok(()),
+            Form::Even { cut, tile_stride } if cut.grain() == 1 => write!(f, "/{}*{tile_stride}", cut.parts()),
+            Form::Even { cut, tile_stride } => write!(f, "/{}*{tile_stride}^{}", cut.parts(), cut.grain()),
+            Form::Listed { parts, .. } => {
+                let parts: Vec<_> = parts.iter().map(|(positions, offset)| format!("{positions:?}+{offset}")).collect();
+                write!(f, "{{{}}}", parts.join(" "))
+            }
         }
     }
 }

@@ -70,6 +70,11 @@ impl Step {
     pub fn new(label: impl Into<Arc<str>>, op: impl Into<Arc<str>>, action: Action) -> Self {
         Self { label: label.into(), op: op.into(), action }
     }
+
+    /// A step in which these vertices run together.
+    pub fn compute(label: impl Into<Arc<str>>, works: impl IntoIterator<Item = impl Into<Work>>) -> Self {
+        Self::new(label, "vertices", Action::Compute(works.into_iter().map(Into::into).collect()))
+    }
 }
 
 impl Action {

@@ -67,12 +67,12 @@ impl Blocks {
 
     /// The operands that are read.
     pub fn inputs(&self) -> &[Operand] {
-        &self.operands[..self.computation.inputs().len()]
+        &self.operands[..self.computation.inputs().len().min(self.operands.len())]
     }
 
     /// The operands that are written.
     pub fn outputs(&self) -> &[Operand] {
-        &self.operands[self.computation.inputs().len()..]
+        &self.operands[self.inputs().len()..]
     }
 
     /// The number of partial results: 1 unless a reduced axis is cut.
