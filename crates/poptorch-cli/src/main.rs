@@ -11,6 +11,7 @@ mod args;
 mod bench;
 mod demo;
 mod destinations;
+mod devices;
 mod inputs;
 mod logging;
 mod loss_log;
@@ -19,6 +20,7 @@ mod model;
 mod optimizer;
 mod options;
 mod per_op;
+mod profile;
 mod progress;
 mod purpose;
 mod report;
@@ -50,6 +52,8 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Train(args) => train::train(&args, format),
         Command::Bench(args) => bench::bench(&args),
+        Command::Profile(args) => profile::profile(&args),
+        Command::Devices => devices::list(),
         Command::Options { key } => options::list(key.as_deref()),
     }?;
     report.print(format)

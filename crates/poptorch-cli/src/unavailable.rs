@@ -5,13 +5,9 @@ use clap::{Error, Parser};
 
 use crate::args::Cli;
 
-const COMMANDS: &[&str] = &["inspect", "profile", "fit", "devices"];
+const COMMANDS: &[&str] = &["inspect", "fit"];
 
-const FLAGS: &[&str] =
-    &["--checkpoint", "--checkpoint-every", "--ipu-version", "--ipus", "--replicas", "--resume", "--tiles"];
-
-/// A flag, its reserved values, and those that work.
-const VALUES: &[(&str, &[&str], &str)] = &[("--device", &["ipu-model", "sim"], "cpu")];
+const FLAGS: &[&str] = &["--checkpoint", "--checkpoint-every", "--html", "--replicas", "--resume"];
 
 /// The command line. Exits after printing help, or with status 2 after a wrong call.
 pub(crate) fn parse() -> Cli {
@@ -31,11 +27,6 @@ fn explain(error: &Error) -> Option<String> {
         ErrorKind::UnknownArgument => {
             let flag = context(ContextKind::InvalidArg).filter(|flag| FLAGS.contains(&flag.as_str()))?;
             Some(format!("{flag} is not yet available; leave it out"))
-        }
-        ErrorKind::InvalidValue => {
-            let (argument, value) = (context(ContextKind::InvalidArg)?, context(ContextKind::InvalidValue)?);
-            let (flag, reserved, available) = VALUES.iter().find(|(flag, ..)| argument.starts_with(flag))?;
-            reserved.contains(&value.as_str()).then(|| format!("{flag} {value} is not yet available; use {available}"))
         }
         _ => None,
     }

@@ -131,7 +131,7 @@ fn wrong_calls_exit_with_2() {
 #[test]
 fn what_is_still_to_come_says_so() {
     let train = format!("{TRAIN} --input data.npz --labels y");
-    let commands = ["inspect linear.onnx", "profile linear.onnx", "fit linear.onnx", "devices"];
+    let commands = ["inspect linear.onnx", "fit linear.onnx"];
     let flags = "--device=sim, --device ipu-model, \
                  --ipu-version ipu2, --ipus=2, --tiles 4, --replicas 2, \
                  --checkpoint c, --checkpoint-every 5, --resume";

@@ -1,7 +1,9 @@
 //! The `poptorch` command, run as a user would run it.
 
 mod bad_input;
+mod devices;
 mod folder;
 mod options;
+mod profile;
 mod purposes;
 mod results;
