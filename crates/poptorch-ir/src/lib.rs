@@ -38,7 +38,9 @@ mod text;
 mod verify;
 
 pub use builder::{Builder, Ints};
-pub use calls::{AttributeValue, Attributes, Custom, CustomGradient, CustomOp, OpVersion, Registry, VersionPolicy};
+pub use calls::{
+    AttributeValue, Attributes, Called, Custom, CustomGradient, CustomOp, OpVersion, Registry, VersionPolicy,
+};
 pub use error::{GraphError, OpError};
 pub use evaluate::Evaluation;
 pub use graph::{Graph, NodeId, TensorId};

@@ -6,7 +6,7 @@ use poptorch_primitive::{Call, CallError, Function};
 use poptorch_tensor::{Tensor, TensorView, TensorViewMut};
 use smallvec::SmallVec;
 
-use super::Callee;
+use super::{Attributes, Callee};
 use crate::{Graph, GraphError, OpError, Registry, TensorId};
 
 /// A call with no more operands than this allocates nothing.
@@ -24,36 +24,14 @@ impl Registry {
         call: &Call,
         mut compile: impl FnMut(Graph) -> Result<Function, E>,
     ) -> Result<Function, E> {
-        let blame = |problem: OpError| GraphError::Op { op: call.name.clone(), problem: problem.into() };
-        let mut nested = |text: &str| {
-            let mut graph: Graph = text.parse()?;
-            graph.registry = self.clone();
-            compile(graph)
-        };
-        let unreadable = |error: serde_json::Error| blame(crate::error::invalid("callee", error.to_string()));
-        Ok(match serde_json::from_str(&call.callee).map_err(unreadable)? {
-            Callee::Host { function } => {
-                let function = self.function(&function).map_err(blame)?.clone();
-                Function::new(move |inputs, outputs| {
-                    let (_token, inputs) = inputs.split_last().ok_or(MISFIT)?;
-                    let (_token, outputs) = outputs.split_last_mut().ok_or(MISFIT)?;
-                    clear(outputs);
-                    function.call(inputs, outputs)
-                })
-            }
-            Callee::Custom { op } => {
-                let definition = self.op(&op).map_err(blame)?.1.clone();
-                Function::new(move |inputs, outputs| {
-                    clear(outputs);
-                    definition.run(inputs, outputs, &op.attributes)
-                })
-            }
-            Callee::Loop { trips, carried, body } => {
-                let repeat = Repeat { trips, carried, body: nested(&body)?, idle: Mutex::default() };
+        Ok(match self.resolve(call)? {
+            Called::Host(function) | Called::Custom { function, .. } => function,
+            Called::Loop { trips, carried, body } => {
+                let repeat = Repeat { trips, carried, body: compile(*body)?, idle: Mutex::default() };
                 Function::new(move |inputs, outputs| repeat.run(inputs, outputs))
             }
-            Callee::If { results, then, otherwise } => {
-                let (then, otherwise) = (nested(&then)?, nested(&otherwise)?);
+            Called::If { results, then, otherwise } => {
+                let (then, otherwise) = (compile(*then)?, compile(*otherwise)?);
                 Function::new(move |inputs, outputs| {
                     let (condition, captures) = inputs.split_first().ok_or(MISFIT)?;
                     let taken = if condition.bytes() == [0] { &otherwise } else { &then };
@@ -62,6 +40,75 @@ impl Registry {
             }
         })
     }
+
+    /// What `call` stands for, for a backend that lowers loops and conditionals itself.
+    pub fn resolve(&self, call: &Call) -> Result<Called, GraphError> {
+        let blame = |problem: OpError| GraphError::Op { op: call.name.clone(), problem: problem.into() };
+        let nested = |text: &str| -> Result<_, GraphError> {
+            let mut graph: Graph = text.parse()?;
+            graph.registry = self.clone();
+            Ok(Box::new(graph))
+        };
+        let unreadable = |error: serde_json::Error| blame(crate::error::invalid("callee", error.to_string()));
+        Ok(match serde_json::from_str(&call.callee).map_err(unreadable)? {
+            Callee::Host { function } => {
+                let function = self.function(&function).map_err(blame)?.clone();
+                Called::Host(Function::new(move |inputs, outputs| {
+                    let (_token, inputs) = inputs.split_last().ok_or(MISFIT)?;
+                    let (_token, outputs) = outputs.split_last_mut().ok_or(MISFIT)?;
+                    clear(outputs);
+                    function.call(inputs, outputs)
+                }))
+            }
+            Callee::Custom { op } => {
+                let (definition, attributes) = (self.op(&op).map_err(blame)?.1.clone(), op.attributes.clone());
+                let function = Function::new(move |inputs, outputs| {
+                    clear(outputs);
+                    definition.run(inputs, outputs, &op.attributes)
+                });
+                Called::Custom { function, attributes }
+            }
+            Callee::Loop { trips, carried, body } => Called::Loop { trips, carried, body: nested(&body)? },
+            Callee::If { results, then, otherwise } => {
+                Called::If { results, then: nested(&then)?, otherwise: nested(&otherwise)? }
+            }
+        })
+    }
+}
+
+/// What a [`Call`] stands for. The graphs inside are specialised and expanded.
+///
+/// A call with effects has one more output than its graphs give, which is empty and keeps the effects in order.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Called {
+    /// A function of all the call's operands that must run on the host.
+    Host(Function),
+    /// A custom op.
+    Custom {
+        /// What it computes from all the call's operands.
+        function: Function,
+        /// Its settings.
+        attributes: Attributes,
+    },
+    /// A counted loop.
+    Loop {
+        /// How often the body runs.
+        trips: u64,
+        /// How many of the call's first inputs the body's outputs replace after each trip.
+        carried: usize,
+        /// Its inputs are the trip's number and then the call's.
+        body: Box<Graph>,
+    },
+    /// A conditional on the call's first input. Each branch takes the others.
+    If {
+        /// The number of outputs of either branch.
+        results: usize,
+        /// What runs if the condition is true.
+        then: Box<Graph>,
+        /// What runs if it is false.
+        otherwise: Box<Graph>,
+    },
 }
 
 /// What a user's function leaves unwritten must not depend on what the memory held before.

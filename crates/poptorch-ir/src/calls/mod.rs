@@ -16,6 +16,7 @@ use poptorch_tensor::{DType, TensorType};
 use serde::{Deserialize, Serialize};
 
 pub use attributes::{AttributeValue, Attributes};
+pub use bind::Called;
 pub use custom::{Custom, CustomGradient, CustomOp};
 pub use registry::{OpVersion, Registry, VersionPolicy};
 

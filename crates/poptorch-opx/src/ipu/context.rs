@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use poptorch_primitive::{Layout, Primitive, View};
 use poptorch_program::ipu::{Action, Grid, Mapping, Step, TileVariable, Work};
-use poptorch_program::{Operand, Storage};
+use poptorch_program::{Operand, Storage, VariableId};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
 use super::emit::Emitter;
@@ -64,6 +64,8 @@ pub struct GrowCx<'a> {
     pub(super) wanted: Vec<Option<Operand>>,
     /// The name, storage and type of each output's variable, until that is made.
     pub(super) declarations: Vec<Option<(String, Storage, TensorType)>>,
+    /// The variables that have been made from those, each with the number of its output.
+    pub(super) declared: Vec<(usize, VariableId)>,
 }
 
 impl<'a> GrowCx<'a> {
@@ -101,8 +103,11 @@ impl<'a> GrowCx<'a> {
         let operand = self.computation().inputs().len() + output;
         let own = TensorType::new(self.stored()[operand], &self.computation().operands()[operand].shape);
         let layout = Layout::row_major(&own.shape);
-        let (name, storage, ty) = self.declarations[output].take().unwrap_or((self.label().into(), Storage::Scratch, own));
-        Operand::new(self.emitter.program.variable(name, storage, ty, mapping).variable, layout)
+        let (name, storage, ty) =
+            self.declarations[output].take().unwrap_or((self.label().into(), Storage::Scratch, own));
+        let variable = self.emitter.program.variable(name, storage, ty, mapping).variable;
+        self.declared.push((output, variable));
+        Operand::new(variable, layout)
     }
 
     /// A new row-major variable. Its name is the op's label and its `purpose`, such as `partials`.

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 
 use poptorch_primitive::{Computation, Expr, Layout, Map, PrimitiveError, Term, View};
-use poptorch_program::ipu::{Blocks, Grid, Mapping, Method, Split, Step, TileProgramBuilder, TileVariable, Work};
+use poptorch_program::ipu::{
+    Action, Blocks, Grid, Mapping, Method, Split, Step, TileProgramBuilder, TileVariable, Work,
+};
 use poptorch_program::{Cut, Operand, Storage};
 use poptorch_tensor::{DType, Scalar, TensorType};
 
@@ -58,6 +60,13 @@ impl Emitter {
         self.program.variable(name, Storage::Scratch, ty, mapping)
     }
 
+    /// Emits a compute step, unless there is no work.
+    pub(super) fn compute(&mut self, label: &str, op: &str, work: Vec<Work>) {
+        if !work.is_empty() {
+            self.steps.push(Step::new(label, op, Action::Compute(work)));
+        }
+    }
+
     /// Work that copies, on the tiles that keep `to`. Floats of two types are converted.
     pub(super) fn copy(&self, from: &Operand, to: &Operand) -> Result<Vec<Work>, PrimitiveError> {
         let (source, destination) = (self.variable(from).ty.dtype, self.variable(to).ty.dtype);
@@ -82,7 +91,8 @@ impl Emitter {
         }
         let blocks = |grid: &Grid| {
             let shape = grid.shape();
-            let reshaped = |x: &&Operand| Some(Operand::new(x.variable, View::Reshape(shape.clone()).apply(&x.layout)?));
+            let reshaped =
+                |x: &&Operand| Some(Operand::new(x.variable, View::Reshape(shape.clone()).apply(&x.layout)?));
             let operands = operands.iter().map(reshaped).collect::<Option<_>>()?;
             let types = expr.args().iter().map(|&dtype| TensorType::new(dtype, &shape)).collect();
             let computation = Computation::new(Map::new(&shape, expr.clone()).into(), types).ok()?;

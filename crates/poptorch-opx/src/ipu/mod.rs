@@ -3,16 +3,30 @@
 //! Start at [`lower`]. Each primitive has an [`Opx`], which emits its steps and has a say in how the tensors that it
 //! reads are laid out.
 
+mod allocate;
+mod assemble;
+mod checks;
+mod choose;
 mod context;
+mod control;
+mod driver;
 mod emit;
+mod follow;
+mod function;
 mod ops;
 mod opx;
 mod product;
+mod results;
+mod scope;
 mod settings;
 mod site;
+mod view;
+mod walk;
+
+use std::borrow::Cow;
 
 use poptorch_ir::Graph;
-use poptorch_program::ipu::{IpuTarget, TileProgram};
+use poptorch_program::ipu::{IpuTarget, TileProgram, TileProgramBuilder};
 
 pub use context::{CreateCx, GrowCx};
 pub use opx::{CreatorType, Opx, OpxError, ViewChanger};
@@ -20,15 +34,43 @@ pub use settings::{Calls, Settings};
 pub use site::Site;
 
 use crate::LowerError;
+use driver::Lowering;
+use scope::{Scope, Unit, Units};
+use site::Shared;
 
 /// Lowers scheduled, expanded graphs, which share their state by name, to a program with one routine for each.
+///
+/// A state has one variable in the whole program; inputs, outputs and the loss have one in each routine. Within a
+/// routine, no state changes before the last node that can fault has run.
 pub fn lower<E: From<LowerError>>(
     routines: &[(&str, &Graph)],
-    _target: &IpuTarget,
-    _settings: &Settings,
-    _calls: Calls<'_, E>,
+    target: &IpuTarget,
+    settings: &Settings,
+    calls: Calls<'_, E>,
 ) -> Result<TileProgram, E> {
-    let primitives = routines.iter().flat_map(|(_, graph)| graph.nodes()).filter_map(|(_, node)| node.primitive());
-    let _ = primitives.map(|primitive| product::opx_for(primitive).or_else(|| ops::opx_for(primitive)));
-    Err(LowerError::Opx { op: "the graph".into(), problem: OpxError::NoOpx.into() }.into())
+    let (mut units, mut numbered) = (Units::new(calls), Vec::new());
+    for &(name, graph) in routines {
+        numbered.push((name, units.add(Cow::Borrowed(graph))?));
+    }
+    Ok(lower_units(&units.units, &numbered, target, settings)?)
+}
+
+fn lower_units(
+    units: &[Unit],
+    routines: &[(&str, usize)],
+    target: &IpuTarget,
+    settings: &Settings,
+) -> Result<TileProgram, LowerError> {
+    if !(0.0..=1.0).contains(&settings.available_memory_proportion) {
+        return Err(LowerError::MemoryProportion { found: settings.available_memory_proportion });
+    }
+    let program = TileProgramBuilder::new(target.clone())?;
+    let shared = Shared { target, settings, caches: Default::default() };
+    let scopes = units.iter().map(|unit| Scope::new(unit, &shared)).collect::<Result<Vec<_>, _>>()?;
+    let mut lowering = Lowering::new(&scopes, settings, program)?;
+    for &(name, scope) in routines {
+        let steps = lowering.routine(scope)?;
+        lowering.emitter.program.routine(name, steps);
+    }
+    Ok(lowering.emitter.program.finish()?)
 }

@@ -11,7 +11,8 @@ use poptorch_primitive::{Computation, Layout, Primitive};
 use poptorch_program::ipu::IpuTarget;
 use poptorch_tensor::DType;
 
-use super::Settings;
+use super::{OpxError, Settings};
+use crate::LowerError;
 
 /// What all the ops of one lowering share.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub struct Site<'a> {
     pub(super) label: Arc<str>,
     pub(super) stored: Vec<DType>,
     pub(super) views: Vec<Layout>,
+    /// The inputs that are views of weights.
+    pub(super) weights: Vec<usize>,
     pub(super) attributes: Option<Attributes>,
 }
 
@@ -93,5 +96,10 @@ impl<'a> Site<'a> {
         let result = work(&mut cache);
         self.shared.caches.borrow_mut().insert(TypeId::of::<T>(), cache);
         result
+    }
+
+    pub(super) fn blame(&self, problem: OpxError) -> LowerError {
+        let layer = if *self.label == *self.kind() { String::new() } else { format!(" `{}`", self.label) };
+        LowerError::Opx { op: format!("{}{layer}", self.kind()), problem: problem.into() }
     }
 }

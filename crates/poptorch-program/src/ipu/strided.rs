@@ -49,7 +49,8 @@ pub(super) fn see(pieces: &[Grid], layout: &Layout) -> Option<Vec<Grid>> {
 
 fn see_piece(piece: &Grid, layout: &Layout, budget: &mut usize) -> Option<Vec<Grid>> {
     let order = layout.order();
-    let axes = order.iter().map(|&number| Axis { number, size: layout.shape()[number], stride: layout.strides()[number] });
+    let axes =
+        order.iter().map(|&number| Axis { number, size: layout.shape()[number], stride: layout.strides()[number] });
     let mut axes: Vec<_> = axes.filter(|axis| axis.size > 1 && axis.stride != 0).collect();
     let mut answers = vec![layout.shape().iter().map(|&size| Split::whole(size)).collect::<Vec<_>>()];
     let (mut offset, mut rotation, mut end, mut weight) = (layout.offset(), 0, piece.splits().len(), 1);
@@ -123,7 +124,8 @@ fn solve(group: &[Split], axes: &[Axis], base: isize, budget: &mut usize) -> Opt
     }
     let mut cut_rows: Vec<_> = cut_rows.into_iter().collect();
     cut_rows.sort_by_key(|(_, (number, _))| *number);
-    let uncut = (!whole_rows.is_empty()).then(|| (inner.iter().map(|axis| vec![(0..axis.size, 0)]).collect(), whole_rows));
+    let uncut =
+        (!whole_rows.is_empty()).then(|| (inner.iter().map(|axis| vec![(0..axis.size, 0)]).collect(), whole_rows));
     let solutions = uncut.into_iter().chain(cut_rows.into_iter().map(|(solution, (_, rows))| (solution, rows)));
     Some(solutions.map(|(solution, rows): (Vec<_>, _)| std::iter::once(rows).chain(solution).collect()).collect())
 }

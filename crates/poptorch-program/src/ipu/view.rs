@@ -105,7 +105,8 @@ fn unslice(split: &Split, span: &Span, size: usize) -> Option<Split> {
         -1 => Split::listed(size, split.parts().map(|(part, offset)| (at(part.end - 1)..at(part.start) + 1, offset))),
         _ if split.covered() > MOST_PARTS => None,
         _ => {
-            let singly = |(part, offset): (Range<usize>, _)| part.map(move |number| (at(number)..at(number) + 1, offset));
+            let singly =
+                |(part, offset): (Range<usize>, _)| part.map(move |number| (at(number)..at(number) + 1, offset));
             Split::listed(size, split.parts().flat_map(singly))
         }
     }
