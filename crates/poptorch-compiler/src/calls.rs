@@ -26,12 +26,7 @@ impl Loader<'_> {
     }
 
     fn compile(&self, body: &Graph) -> Result<Function, Error> {
-        let step = self.pipeline.for_body().run(body, &[])?;
-        // A body's own state is all outside it, so this was added for stochastic rounding.
-        if step.states().next().is_some() {
-            return Err(Error::StochasticRoundingInBody);
-        }
-        let executable = self.load(&step)?;
+        let executable = self.load(&schedule_body(self.pipeline, body)?)?;
         let find = |storage: Storage| -> Option<VariableId> {
             executable.program().variables().find(|(_, variable)| variable.storage == storage).map(|(id, _)| id)
         };
@@ -48,4 +43,14 @@ impl Loader<'_> {
             Ok(step.run()?)
         }))
     }
+}
+
+/// The scheduled primitives of the `body` of a loop or a conditional in a step that `pipeline` made.
+pub(crate) fn schedule_body(pipeline: &Pipeline, body: &Graph) -> Result<Graph, Error> {
+    let step = pipeline.for_body().run(body, &[])?;
+    // A body's own state is all outside it, so this was added for stochastic rounding.
+    if step.states().next().is_some() {
+        return Err(Error::StochasticRoundingInBody);
+    }
+    Ok(step)
 }

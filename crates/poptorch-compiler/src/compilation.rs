@@ -35,14 +35,25 @@ impl Compilations {
         types: Vec<TensorType>,
         finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<Compiled, Error>,
     ) -> Result<Compiled, Error> {
+        let compiled = self.with_graphs(task, types, finish)?;
+        self.check_engine().map(|()| compiled)
+    }
+
+    /// As [`compile`](Self::compile), for something that will not be run.
+    pub(crate) fn with_graphs<T>(
+        &self,
+        task: &Task,
+        types: Vec<TensorType>,
+        finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let (start, name) = (Instant::now(), program_name(&self.options, task.mode));
         let _span = tracing::info_span!("compile", name, mode = ?task.mode, inputs = ?types).entered();
         let diagnostics = Arc::new(Diagnostics::new(&self.options, task.mode, self.begun.fetch_add(1, Relaxed)));
         diagnostics.begin(&task.graph);
         let graphs = self.graphs(task, &types, &diagnostics)?;
-        let compiled = finish(types, &graphs, start)?;
+        let finished = finish(types, &graphs, start)?;
         diagnostics.end();
-        self.check_engine().map(|()| compiled)
+        Ok(finished)
     }
 
     /// Fails if no program may be run.

@@ -9,6 +9,7 @@ use poptorch_passes::Accumulation;
 use poptorch_program::{ComputeSet, Storage, VariableId};
 
 use crate::calls::Loader;
+use crate::ipu::{IpuLowering, Simulation};
 use crate::random::Randomness;
 use crate::state::Store;
 use crate::task::{Source, StepGraphs, Task};
@@ -23,6 +24,8 @@ pub(crate) struct Compiled {
     pub(crate) cost: Prepared,
     micro_batch: Executable,
     update: Option<Executable>,
+    /// What the two executables run, if the device is the simulator.
+    pub(crate) simulation: Option<Simulation>,
     pub(crate) batching: Batching,
     inputs: Vec<Feed>,
     /// In the order of those of `cost`.
@@ -67,11 +70,17 @@ impl Compiled {
         graphs: &StepGraphs,
         store: &Store,
         device: &Device,
+        ipu: Option<&IpuLowering>,
         start: Instant,
     ) -> Result<Self, Error> {
         let loader = Loader { device, registry: task.graph.registry(), pipeline: &task.pipeline };
-        let micro_batch = loader.load(&graphs.micro_batch)?;
-        let update = graphs.update.as_ref().map(|graph| loader.load(graph)).transpose()?;
+        let simulation = ipu.map_or(Ok(None), |ipu| ipu.admit(task, graphs))?;
+        let load = |routine, graph| match &simulation {
+            Some(simulation) => simulation.load(routine, graph, device),
+            None => loader.load(graph),
+        };
+        let micro_batch = load(0, &graphs.micro_batch)?;
+        let update = graphs.update.as_ref().map(|graph| load(1, graph)).transpose()?;
         let position = |name: &str| store.position(name).expect("a step's state is adopted before it is lowered");
         let (mut inputs, mut random_state) = (Vec::new(), Variables::default());
         let (mut states, mut peak_bytes) = (vec![StateUse::default(); store.values().count()], 0_usize);
@@ -112,6 +121,7 @@ impl Compiled {
             cost,
             micro_batch,
             update,
+            simulation,
             batching: task.batching,
             inputs,
             outputs,
@@ -137,6 +147,7 @@ impl Compiled {
     /// Begins a step of `batching`'s micro-batches, to which nothing is bound yet.
     #[inline]
     pub(crate) fn begin<'a>(&'a self, batching: &'a Batching) -> Result<Iterations<'a>, Error> {
+        self.simulation.iter().for_each(Simulation::reset_counts);
         let update = self.update.as_ref().map(Executable::step).transpose()?;
         Ok(Iterations::new(self.micro_batch.step()?, update, batching))
     }

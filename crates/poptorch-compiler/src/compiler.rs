@@ -1,4 +1,5 @@
 use poptorch_ir::VersionPolicy;
+use poptorch_opx::ipu::{Opx, Settings};
 
 use crate::anchor::Returns;
 use crate::weights::check_named_buffers;
@@ -13,12 +14,14 @@ pub struct Compiler {
     options: Options,
     anchors: Vec<(String, Anchor)>,
     modes: Vec<(String, Returned)>,
+    lowering: Settings,
 }
 
 impl Compiler {
     /// Starts from a model, with the default options and no optimizer.
     pub fn new(graph: Graph) -> Self {
-        Self { graph, optimizer: None, options: Options::default(), anchors: Vec::new(), modes: Vec::new() }
+        let (options, lowering) = Default::default();
+        Self { graph, optimizer: None, options, anchors: Vec::new(), modes: Vec::new(), lowering }
     }
 
     /// Lets the session train, by `optimizer`. The model must have a loss.
@@ -46,6 +49,13 @@ impl Compiler {
         self
     }
 
+    /// Lowers a custom op for IPUs by `opx`, and not as one vertex on one tile. The CPU still runs its function.
+    ///
+    /// `op` is `domain.name:version`, or `domain.name` for every version.
+    pub fn opx(self, op: impl Into<String>, opx: impl Opx + 'static) -> Self {
+        Self { lowering: self.lowering.with_opx(op, opx), ..self }
+    }
+
     /// Checks the settings, opens the device and takes over the model's weights.
     ///
     /// Programs are compiled later, as the shapes of the inputs become known; see [`Session::prepare`].
@@ -68,6 +78,6 @@ impl Compiler {
         if let (None, Some((anchor, _))) = (&self.optimizer, returns.anchors.iter().find(|(_, kind)| kind.is_some())) {
             return Err(Error::AnchorWithoutOptimizer { anchor: anchor.clone() });
         }
-        Session::new(self.graph, &returns, self.optimizer, self.options)
+        Session::new(self.graph, &returns, self.optimizer, self.options, self.lowering)
     }
 }

@@ -47,6 +47,16 @@ pub enum Error {
     StochasticRoundingInBody,
     #[error("these micro-batches cannot be weighted into one update; {cure}")]
     MicroBatches { cure: &'static str },
+    #[error("{reason}")]
+    DoesNotFit { reason: String },
+    #[error("the CPU has no tiles to account for; set the option `device` to `ipu-model`")]
+    NoTiles,
+    #[error("spreading a model over {ipus} IPUs is not yet available; ask for one, with the option `num_ipus`")]
+    SeveralIpus { ipus: usize },
+    #[error("the cost of adding up gradients between replicas is not yet modelled; set `replication_factor` to 1")]
+    ReplicasNotModelled,
+    #[error(transparent)]
+    Sim(#[from] crate::SimError),
     /// The model is at fault, or an input is missing, unknown or of the wrong type.
     #[error(transparent)]
     Graph(#[from] GraphError),

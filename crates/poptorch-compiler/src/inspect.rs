@@ -19,7 +19,7 @@ impl Session {
         Ok(task.step_graphs(&task.pipeline, &task.input_types(io)?)?.iter().cloned().collect())
     }
 
-    fn task_for(&self, mode: Mode) -> Result<&Task, Error> {
+    pub(crate) fn task_for(&self, mode: Mode) -> Result<&Task, Error> {
         self.task(mode).ok_or(if mode.trains() { Error::NoOptimizer } else { Error::NoLoss })
     }
 }

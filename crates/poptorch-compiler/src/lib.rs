@@ -29,6 +29,7 @@
 #![forbid(unsafe_code)]
 
 mod anchor;
+mod attachment;
 mod cache;
 mod calls;
 mod compilation;
@@ -38,6 +39,7 @@ mod diagnostics;
 mod error;
 mod executable;
 mod inspect;
+mod ipu;
 mod optimizer;
 mod random;
 mod report;
@@ -51,7 +53,7 @@ pub use anchor::Anchor;
 pub use compiler::Compiler;
 pub use error::Error;
 pub use executable::{ExecutableError, executable_metadata};
-pub use poptorch_device::{Device, DeviceError};
+pub use poptorch_device::{ConnectionType, Device, DeviceError, DeviceKind, SyncPattern};
 pub use poptorch_engine::EngineError;
 pub use poptorch_hostio::{
     Buffer, BufferMut, Destination, OutputBuffers, Outputs, Returned, StepIo, StreamError, Timestamps, Transfer,
@@ -65,6 +67,7 @@ pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
 };
+pub use poptorch_model::{Counts, Profile, SimError};
 pub use poptorch_optim::{
     Adam, AdamW, Attribute, Lamb, Optimizer, OptimizerError, OptimizerType, ParameterGroup, RmsProp, Sgd,
 };
@@ -75,6 +78,7 @@ pub use poptorch_options::{
 pub use poptorch_opx::LowerError;
 pub use poptorch_passes::PassError;
 pub use poptorch_primitive::Fault;
+pub use poptorch_program::ipu::TileProgram;
 pub use poptorch_tensor::{
     DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, TensorViewMut, bf16, f16,
 };

@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use poptorch_engine::Iterations;
 use poptorch_hostio::Batching;
+use poptorch_opx::ipu::Settings;
 
 use crate::anchor::Returns;
 use crate::cache::Cache;
 use crate::compilation::Compilations;
 use crate::compiled::Compiled;
+use crate::ipu::IpuLowering;
 use crate::random::Randomness;
 use crate::state::Store;
 use crate::task::{Setting, StepGraphs, Task};
@@ -34,6 +36,8 @@ pub struct Session {
     /// Known once a training step has been compiled.
     pub(crate) loss_type: Option<crate::DType>,
     pub(crate) device: Device,
+    /// Absent on the CPU.
+    pub(crate) ipu: Option<IpuLowering>,
     pub(crate) store: Store,
     pub(crate) inference: Task,
     pub(crate) evaluation: Option<Task>,
@@ -51,6 +55,7 @@ impl Session {
         returns: &Returns,
         optimizer: Option<Optimizer>,
         options: Options,
+        lowering: Settings,
     ) -> Result<Self, Error> {
         let mut store = Store::default();
         graph.take_state().iter().try_for_each(|state| store.adopt(state))?;
@@ -60,12 +65,14 @@ impl Session {
         let setting =
             Setting { model: &graph, returns, optimizer: optimizer.as_ref(), options: &options, store: &store };
         let task_if = |has_it: bool, mode| has_it.then(|| Task::new(mode, &setting)).transpose();
+        let device = Device::open(&options)?;
         Ok(Self {
             inference: Task::new(Mode::Inference, &setting)?,
             evaluation: task_if(graph.loss().is_some(), Mode::Evaluation)?,
             training: task_if(optimizer.is_some(), Mode::Training)?,
             training_with_outputs: task_if(optimizer.is_some(), Mode::TrainingWithOutputs)?,
-            device: Device::open(&options)?,
+            ipu: IpuLowering::new(&device, &options, lowering)?,
+            device,
             store,
             randomness: Randomness::new(options.random_seed()),
             programs: Cache::new(options.max_cached_programs()),
@@ -168,6 +175,7 @@ impl Session {
         outputs: &mut impl Destination,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
+        self.device.ensure_ready()?;
         let mut step = program.begin(&program.batching)?;
         program.connect(&mut step, io, Some(outputs), &self.randomness)?;
         program.read_state(&mut step, &self.store)?;
@@ -184,6 +192,7 @@ impl Session {
         outputs: Option<&mut impl Destination>,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
+        self.device.ensure_ready()?;
         let mut step = program.begin(batching)?;
         program.connect(&mut step, io, outputs, &self.randomness)?;
         program.write_state(&mut step, &mut self.store)?;
@@ -204,7 +213,7 @@ impl Session {
         let task =
             if mode == Mode::Inference { &self.inference } else { self.evaluation.as_ref().ok_or(Error::NoLoss)? };
         cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
-            Compiled::new(task, types, graphs, &self.store, &self.device, start)
+            Compiled::new(task, types, graphs, &self.store, &self.device, self.ipu.as_ref(), start)
         })
     }
 
@@ -221,7 +230,7 @@ impl Session {
                 .zip(self.loss_type)
                 .map_or(Ok(()), |(optimizer, loss)| optimizer.check_loss_scale(loss))?;
             graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| self.store.adopt(state))?;
-            Compiled::new(task, types, graphs, &self.store, &self.device, start)
+            Compiled::new(task, types, graphs, &self.store, &self.device, self.ipu.as_ref(), start)
         })
     }
 }

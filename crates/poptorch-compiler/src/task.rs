@@ -116,9 +116,14 @@ impl Task {
     /// Refuses an input that the model does not have.
     #[inline]
     pub(crate) fn check_names(&self, io: &StepIo) -> Result<(), GraphError> {
+        self.check_input_names(io.inputs().map(|(name, _)| name))
+    }
+
+    #[inline]
+    pub(crate) fn check_input_names<'a>(&self, mut names: impl Iterator<Item = &'a str>) -> Result<(), GraphError> {
         let known = || self.inputs.iter().map(|input| &input.name).chain(&self.spare_inputs).map(String::as_str);
-        match io.inputs().find(|(name, _)| known().all(|known| known != *name)) {
-            Some((name, _)) => Err(GraphError::unknown_name("input", name, known())),
+        match names.find(|name| known().all(|known| known != *name)) {
+            Some(name) => Err(GraphError::unknown_name("input", name, known())),
             None => Ok(()),
         }
     }

@@ -16,7 +16,8 @@ impl Executable {
     /// Gives each [`Call`] in the program the function that `find` returns for it. A call that has none faults.
     ///
     /// A function runs on the step's own thread and in that thread's usual floating-point mode. The engine's workers
-    /// are free meanwhile, so it may run other executables on them.
+    /// are free meanwhile, so it may run other executables on them. A call with no name stands for a whole program, so
+    /// an [`EngineError`] from its function is passed on as it is.
     pub fn bind_calls<E: From<EngineError>>(
         &mut self,
         mut find: impl FnMut(&Call) -> Result<Function, E>,
@@ -55,11 +56,17 @@ pub(crate) unsafe fn run_call(function: &Function, set: &ComputeSet, operands: &
         }
         function.call(&inputs, &mut outputs)
     };
-    call().map_err(|problem| failure(set, problem.to_string()))
+    call().map_err(|problem| match problem.downcast_ref::<EngineError>() {
+        Some(error) if name(set).is_empty() => error.clone(),
+        _ => failure(set, problem.to_string()),
+    })
+}
+
+fn name(set: &ComputeSet) -> &str {
+    if let Primitive::Call(call) = set.computation().primitive() { &call.name } else { "" }
 }
 
 #[cold]
 fn failure(set: &ComputeSet, problem: String) -> EngineError {
-    let name = if let Primitive::Call(call) = set.computation().primitive() { &call.name } else { "" };
-    EngineError::Call { label: set.label().into(), name: name.into(), problem }
+    EngineError::Call { label: set.label().into(), name: name(set).into(), problem }
 }

@@ -66,7 +66,7 @@ impl Session {
         let (start, types) = (Instant::now(), purpose.input_types());
         graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| self.store.adopt(state))?;
         let task = self.task(purpose.mode).expect("its purpose has been checked");
-        let program = Compiled::new(task, types.clone(), graphs, &self.store, &self.device, start)?;
+        let program = Compiled::new(task, types.clone(), graphs, &self.store, &self.device, self.ipu.as_ref(), start)?;
         self.programs.insert(program, |known| known.mode == task.mode && known.input_types == types);
         Ok(())
     }

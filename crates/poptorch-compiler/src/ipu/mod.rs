@@ -1,0 +1,103 @@
+//! What a session does besides on a device that has tiles: lower for them, judge the fit, and perhaps simulate.
+
+mod simulation;
+
+use poptorch_model::{Counts, Profile};
+use poptorch_opx::ipu::{Calls, Settings};
+use poptorch_program::ipu::{IpuTarget, TileProgram};
+
+pub(crate) use simulation::Simulation;
+
+use crate::calls::schedule_body;
+use crate::diagnostics::warn;
+use crate::task::{StepGraphs, Task};
+use crate::{Device, DeviceKind, Error, Mode, Options, Session, SyntheticData, TensorType};
+
+/// How one session's steps are lowered for its IPUs.
+#[derive(Debug)]
+pub(crate) struct IpuLowering {
+    target: IpuTarget,
+    settings: Settings,
+    kind: DeviceKind,
+    options: Options,
+}
+
+impl IpuLowering {
+    /// `None` if `device` has no tiles. `settings` holds the user's own ways to lower ops.
+    pub(crate) fn new(device: &Device, options: &Options, settings: Settings) -> Result<Option<Self>, Error> {
+        let Some(target) = device.ipu_target() else { return Ok(None) };
+        if options.num_ipus() > 1 {
+            return Err(Error::SeveralIpus { ipus: options.num_ipus() });
+        }
+        let settings = (options.memory_proportion(0).into_iter())
+            .fold(settings, Settings::with_available_memory_proportion)
+            .with_synthetic_data(options.synthetic_data() != SyntheticData::Off)
+            .with_alias_checking(options.opx_alias_checking())
+            .with_modify_checking(options.opx_modify_checking());
+        Ok(Some(Self { target: target.clone().with_ipus(1), settings, kind: device.kind(), options: options.clone() }))
+    }
+
+    /// Refuses a step that does not fit. The simulator's tiles have no limit, so it only warns, and is returned.
+    pub(crate) fn admit(&self, task: &Task, graphs: &StepGraphs) -> Result<Option<Simulation>, Error> {
+        let program = self.lower(task, graphs)?;
+        match (profile(task, &program).refusal(), self.kind == DeviceKind::Sim) {
+            (Some(reason), false) => Err(Error::DoesNotFit { reason }),
+            (None, false) => Ok(None),
+            (refusal, true) => {
+                refusal.into_iter().for_each(|reason| warn(&self.options, format!("simulating anyway: {reason}")));
+                Simulation::new(program).map(Some)
+            }
+        }
+    }
+
+    fn lower(&self, task: &Task, graphs: &StepGraphs) -> Result<TileProgram, Error> {
+        let _span = tracing::info_span!("lower for tiles", target = %self.target).entered();
+        let names = if graphs.update.is_some() { ["micro-batch", "update"] } else { ["step", ""] };
+        let routines: Vec<_> = names.into_iter().zip(graphs.iter()).collect();
+        let calls = Calls::new(task.graph.registry(), |body| schedule_body(&task.pipeline, body));
+        poptorch_opx::ipu::lower(&routines, &self.target, &self.settings, calls)
+    }
+}
+
+/// The accounts of one inference, or of one weight update with the micro-batches that it accumulates.
+fn profile(task: &Task, program: &TileProgram) -> Profile {
+    let runs = [task.batching.accumulation(), 1];
+    tracing::info_span!("account").in_scope(|| Profile::with_runs(program, &runs[..program.routines().len()]))
+}
+
+impl Session {
+    /// The memory and cycles, on one replica's IPU, of one inference or of one weight update with all its
+    /// micro-batches. It is given whether or not the step fits. Nothing runs, and no data is allocated.
+    ///
+    /// `inputs` are the types that a whole step would be given. Inputs of fixed shape may be left out. The session's
+    /// device must not be the CPU.
+    pub fn ipu_profile(&self, mode: Mode, inputs: &[(&str, TensorType)]) -> Result<Profile, Error> {
+        let task = self.task_for(mode)?;
+        if mode.trains() && task.batching.replicas() > 1 {
+            return Err(Error::ReplicasNotModelled);
+        }
+        Ok(profile(task, &self.tile_program(mode, inputs)?))
+    }
+
+    /// The program of which [`ipu_profile`](Self::ipu_profile) gives the accounts. If gradients are accumulated, its
+    /// second routine is the update.
+    pub fn tile_program(&self, mode: Mode, inputs: &[(&str, TensorType)]) -> Result<TileProgram, Error> {
+        let (task, ipu) = (self.task_for(mode)?, self.ipu.as_ref().ok_or(Error::NoTiles)?);
+        task.check_input_names(inputs.iter().map(|(name, _)| *name))?;
+        let types = task.inputs.iter().map(|input| {
+            match (inputs.iter().find(|(name, _)| *name == input.name), input.fixed_type()) {
+                (Some((_, given)), _) => Ok(given.clone()),
+                (None, Some(fixed)) => Ok(task.batching.input_type(&fixed)?),
+                (None, None) => Err(input.missing().into()),
+            }
+        });
+        let types: Vec<_> = types.collect::<Result<_, Error>>()?;
+        self.compilations.with_graphs(task, types, |_, graphs, _| ipu.lower(task, graphs))
+    }
+
+    /// What the simulator counted during the latest step, over all its micro-batches, or `None` if no step has been
+    /// compiled for the simulator. Steps that run at the same time are counted together.
+    pub fn sim_counts(&self) -> Option<Counts> {
+        Some(self.programs.entries().last()?.simulation.as_ref()?.counts())
+    }
+}
