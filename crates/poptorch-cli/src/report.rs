@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde_json::{Map, Value};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub(crate) struct Report {
     rows: Vec<(String, String)>,
     /// Lines that follow the table.
     notes: Vec<String>,
+    /// Why the command fails once the report is printed.
+    failure: Option<String>,
 }
 
 impl Report {
@@ -39,6 +41,11 @@ impl Report {
         self
     }
 
+    /// Makes the answer no: the report is printed, and then this error.
+    pub(crate) fn fail(&mut self, reason: String) {
+        self.failure = Some(reason);
+    }
+
     pub(crate) fn print(self, format: Format) -> Result<()> {
         let width = self.rows.iter().map(|(heading, _)| heading.chars().count()).max().unwrap_or(0);
         let rows = self.rows.iter().map(|(heading, text)| format!("{heading:width$}  {text}"));
@@ -50,6 +57,7 @@ impl Report {
             // A reader such as `head` may leave early. The work is done all the same.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
             written => written.context("cannot write the results to standard output"),
-        }
+        }?;
+        self.failure.map_or(Ok(()), |reason| Err(anyhow!(reason)))
     }
 }

@@ -1,0 +1,179 @@
+//! `poptorch profile`.
+
+use anyhow::{Context, Result};
+use poptorch_compiler::{DeviceKind, Mode, Optimizer, Options, Session, StepIo};
+use poptorch_model::{Cost, Counts, Memory, Profile, TensorMemory};
+use poptorch_options::SyntheticData;
+use poptorch_tensor::TensorType;
+use serde_json::{Map, Value, json};
+
+use crate::args::{ProfileArgs, wrong_call};
+use crate::purpose::Purpose;
+use crate::report::Report;
+use crate::train::{advise, blame};
+use crate::workload::{self, Amount, TrainingWork, Workload};
+
+/// No figure depends on the made-up data.
+const SEED: u64 = 0;
+
+/// One inference or one weight update.
+struct Profiled {
+    profile: Profile,
+    /// From the simulator, if that is the device.
+    counts: Option<Counts>,
+    device: DeviceKind,
+    mode: Mode,
+    batch_size: usize,
+    micro_batches: usize,
+}
+
+pub(crate) fn profile(args: &ProfileArgs) -> Result<Report> {
+    let optimizer = workload::optimizer(&args.training)?;
+    let options = options(args, if optimizer.is_some() { Purpose::TimeTraining } else { Purpose::TimeInference })?;
+    let is_simulated = options.device() == Some(DeviceKind::Sim);
+    let workload = Workload::open(&args.model, &args.training, options)?;
+    let profiled = match optimizer {
+        Some(optimizer) => {
+            training(args, workload, optimizer, if is_simulated { Amount::Steps(1) } else { Amount::Sample })
+        }
+        None => inference(workload),
+    };
+    Ok(profiled?.report())
+}
+
+fn options(args: &ProfileArgs, purpose: Purpose) -> Result<Options> {
+    let mut options = args.session.training_options(purpose, &args.training)?;
+    if args.synthetic_data && options.synthetic_data() == SyntheticData::Off {
+        options = options.with_synthetic_data(SyntheticData::Zeros);
+    }
+    match options.device() {
+        Some(DeviceKind::Cpu) => Err(wrong_call(
+            "`profile` models an IPU; use --device ipu-model or sim, or time the CPU with `poptorch bench --per-op`",
+        )),
+        Some(_) => Ok(options),
+        None => Ok(options.with_device(DeviceKind::IpuModel)),
+    }
+}
+
+fn inference(workload: Workload) -> Result<Profiled> {
+    let inputs = workload.inference_inputs()?;
+    let session = workload.inference_session(&inputs)?;
+    let mut profiled = Profiled::new(&session, Mode::Inference, &inputs.types(), inputs.batch_size())?;
+    if profiled.device == DeviceKind::Sim {
+        let data = inputs.data(SEED)?;
+        session.infer(&data.iter().map(|(name, tensor)| (*name, tensor)).collect::<StepIo>())?;
+        let inferences = session.options().device_iterations() * session.options().replication_factor();
+        profiled.counts.insert(counts(&session)?).exchange_bytes /= inferences as u64;
+    }
+    Ok(profiled)
+}
+
+fn training(args: &ProfileArgs, workload: Workload, optimizer: Optimizer, amount: Amount) -> Result<Profiled> {
+    let TrainingWork { training, batch_size, step_rows, given } =
+        workload.training(&args.training, optimizer, SEED, amount)?;
+    let (mut session, data) = training.into_session().map_err(|error| blame(error, &given))?;
+    let types = data.iter().map(|(name, rows)| (name, TensorType::new(rows.dtype(), rows.shape().with(0, step_rows))));
+    let mut profiled = Profiled::new(&session, Mode::Training, &types.collect::<Vec<_>>(), batch_size)?;
+    if profiled.device == DeviceKind::Sim {
+        session.train(&data.iter().collect::<StepIo>()).map_err(|error| advise(error.into(), &args.training))?;
+        profiled.counts = Some(counts(&session)?);
+    }
+    Ok(profiled)
+}
+
+fn counts(session: &Session) -> Result<Counts> {
+    session.sim_counts().context("the simulator counted nothing; use --device ipu-model")
+}
+
+impl Profiled {
+    fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
+        let (device, micro_batches) = (session.device().kind(), session.options().gradient_accumulation());
+        Ok(Self { profile: session.ipu_profile(mode, types)?, counts: None, device, mode, batch_size, micro_batches })
+    }
+
+    fn report(&self) -> Report {
+        let (profile, mut report) = (&self.profile, Report::default());
+        let (kind, step) =
+            if self.mode == Mode::Training { ("training", "weight update") } else { ("inference", "inference") };
+        let batches =
+            if self.micro_batches == 1 { "a batch".into() } else { format!("{} batches", self.micro_batches) };
+        report.note(format!("step    one {step}, on {batches} of {}", self.batch_size)).note(profile.to_string());
+
+        report.key("fits", profile.fits()).key("seconds", profile.seconds()).key("tflops", profile.tflops());
+        for (key, value) in cost_keys(profile.cost()) {
+            report.key(&key, value);
+        }
+        report.key("mode", kind).key("batch_size", self.batch_size).key("micro_batches", self.micro_batches);
+        let target = profile.target();
+        report.key("device", self.device.name()).key("ipu_version", target.name()).key("ipus", target.ipus);
+        report.key("tiles", target.tiles_per_ipu).key("bytes_per_tile", target.bytes_per_tile);
+        report.key("clock_hz", target.clock_hz);
+        self.add_bytes(&mut report);
+        add_lists(profile, &mut report);
+        if let Some(refusal) = profile.refusal() {
+            report.fail(format!("the model does not fit: {refusal}"));
+        }
+        report
+    }
+
+    /// What the simulator counted takes the place of what the model derived. Code and gaps are always the model's.
+    fn add_bytes(&self, report: &mut Report) {
+        let profile = &self.profile;
+        let derived = (profile.exchange_bytes(), profile.data_bytes());
+        let (exchanged, data) = self.counts.as_ref().map_or(derived, |it| (it.exchange_bytes, &it.data_bytes));
+        let overheads = profile.tile_bytes().iter().zip(derived.1).map(|(all, data)| all - data);
+        let tile_bytes: Vec<_> = overheads.zip(data).map(|(overhead, data)| overhead + data).collect();
+        let most_data = data.iter().copied().max().unwrap_or(0);
+        report.key("counted", self.counts.is_some()).key("exchange_bytes", exchanged);
+        report.key("max_tile_bytes", tile_bytes.iter().copied().max()).key("max_data_bytes", most_data);
+        report.key("worst_tile", profile.worst_tile()).key("tiles_over", profile.tiles_over());
+        report.key("tile_bytes", tile_bytes).key("data_bytes", data);
+        if self.counts.is_some() {
+            let verdict = if (exchanged, data) == derived { "as the model derives" } else { "UNLIKE the model" };
+            report.note(format!(
+                "The simulator counted {exchanged} bytes of exchange and at most {most_data} of data on a tile, {verdict}."
+            ));
+        }
+    }
+}
+
+fn add_lists(profile: &Profile, report: &mut Report) {
+    let by_kind = |memory: &Memory| -> Map<_, _> {
+        memory.kinds().map(|(kind, bytes)| (kind.name().replace(' ', "_"), bytes.into())).collect()
+    };
+    report.key("memory", by_kind(&profile.memory()));
+    report.key("worst_tile_memory", by_kind(&profile.tile_memory()[profile.worst_tile()]));
+    let ops = profile.ops().iter().map(|op| {
+        let names = [("layer", &op.label), ("op", &op.op)].map(|(key, name)| (key.to_owned(), Value::from(&**name)));
+        Value::Object(names.into_iter().chain(cost_keys(&op.cost)).collect())
+    });
+    report.key("ops", ops.collect::<Vec<_>>());
+    report.key("tensors", profile.tensors().iter().map(tensor_keys).collect::<Vec<_>>());
+    report.key("advice", profile.advice().iter().map(ToString::to_string).collect::<Vec<_>>());
+}
+
+fn cost_keys(cost: &Cost) -> impl Iterator<Item = (String, Value)> {
+    let keys = [
+        ("cycles", cost.cycles()),
+        ("compute_cycles", cost.compute_cycles),
+        ("exchange_cycles", cost.exchange_cycles),
+        ("sync_cycles", cost.sync_cycles),
+        ("host_cycles", cost.host_cycles),
+        ("exchange_bytes", cost.exchange_bytes),
+        ("host_bytes", cost.host_bytes),
+        ("flops", cost.flops),
+    ];
+    keys.into_iter().map(|(key, value)| (key.into(), value.into()))
+}
+
+fn tensor_keys(tensor: &TensorMemory) -> Value {
+    json!({
+        "name": tensor.name,
+        "type": tensor.ty.to_string(),
+        "kind": tensor.kind.name().replace(' ', "_"),
+        "bytes": tensor.bytes,
+        "tiles": tensor.tiles,
+        "max_tile_bytes": tensor.max_tile_bytes,
+        "worst_tile_bytes": tensor.worst_tile_bytes,
+    })
+}
