@@ -5,7 +5,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::{Error, Result};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand};
 use poptorch_compiler::Options;
 use poptorch_train::Loss;
 
@@ -36,6 +36,10 @@ pub(crate) enum Command {
     Train(TrainArgs),
     /// Time a step: training if --optimizer is given, else inference
     Bench(BenchArgs),
+    /// Estimate memory and cycles on an IPU: of a weight update if --optimizer is given, else of an inference
+    Profile(ProfileArgs),
+    /// List the devices, and which IPUs are in use
+    Devices,
     /// List the session options with their defaults
     Options {
         /// Describe only this option
@@ -119,6 +123,19 @@ pub(crate) struct BenchArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct ProfileArgs {
+    /// Keep inputs and outputs on the tiles, so that nothing is streamed to or from the host
+    #[arg(long)]
+    pub(crate) synthetic_data: bool,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+    #[command(flatten)]
+    pub(crate) training: TrainingArgs,
+    #[command(flatten)]
+    pub(crate) session: SessionArgs,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub(crate) struct ModelArgs {
     /// An ONNX file
@@ -157,9 +174,18 @@ pub(crate) struct TrainingArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Session")]
 pub(crate) struct SessionArgs {
-    /// Where the model runs
-    #[arg(long, default_value = "cpu")]
-    device: Device,
+    /// Where the model runs [default: cpu; ipu-model for profile]
+    #[arg(long, value_parser = ["cpu", "ipu-model", "sim", "offline-ipu", "ipu"])]
+    device: Option<String>,
+    /// The kind of IPU: ipu1, ipu2, ipu21, bow, or ipu:FILE for a description of one [default: ipu2]
+    #[arg(long, value_name = "VERSION")]
+    ipu_version: Option<String>,
+    /// IPUs for each replica [default: 1]
+    #[arg(long, value_name = "N")]
+    ipus: Option<NonZeroUsize>,
+    /// Tiles of each IPU [default: all that it has]
+    #[arg(long, value_name = "N")]
+    tiles: Option<NonZeroUsize>,
     /// Threads that share a step [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -169,11 +195,6 @@ pub(crate) struct SessionArgs {
     /// Set any session option. `poptorch options` lists them
     #[arg(long = "option", value_name = "KEY=VALUE", value_parser = pair)]
     options: Vec<(String, String)>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Device {
-    Cpu,
 }
 
 impl TrainingArgs {
@@ -201,9 +222,16 @@ impl SessionArgs {
     }
 
     fn options_and(&self, purpose: Purpose, other: Option<(String, String)>) -> Result<Options> {
-        let threads = self.threads.map(|threads| ("threads".to_owned(), threads.to_string()));
-        let Device::Cpu = self.device;
-        let flags = threads.iter().chain(&other).chain(&self.options);
+        let count = |count: Option<NonZeroUsize>| count.map(|count| count.to_string());
+        let spelt_out = [
+            ("device", self.device.clone()),
+            ("ipu_version", self.ipu_version.clone()),
+            ("num_ipus", count(self.ipus)),
+            ("tiles_per_ipu", count(self.tiles)),
+            ("threads", count(self.threads)),
+        ];
+        let spelt_out: Vec<_> = spelt_out.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
+        let flags = spelt_out.iter().chain(&other).chain(&self.options);
         let options = crate::options::gather(self.options_file.as_deref(), flags)?;
         purpose.check(&options)?;
         Ok(options)

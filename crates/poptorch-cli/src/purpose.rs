@@ -76,8 +76,12 @@ pub(crate) fn blames_settings(error: &Error) -> bool {
     };
     match session_error {
         Some(SessionError::Optimizer(error)) => !matches!(error, OptimizerError::Graph(_)),
-        Some(SessionError::Device(error)) => !matches!(error, DeviceError::Engine(_)),
+        Some(SessionError::Device(error)) => !matches!(
+            error,
+            DeviceError::Engine(_) | DeviceError::NoDriver | DeviceError::Busy { .. } | DeviceError::Provider { .. }
+        ),
         Some(SessionError::Options(_) | SessionError::StochasticRoundingInBody) => true,
+        Some(SessionError::SeveralIpus { .. } | SessionError::ReplicasNotModelled | SessionError::NoTiles) => true,
         _ => false,
     }
 }
