@@ -2,6 +2,8 @@
 
 mod agree;
 mod attachment;
+mod calibration;
 mod networks;
 mod primitives;
+mod products;
 mod properties;

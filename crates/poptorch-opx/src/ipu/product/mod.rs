@@ -10,6 +10,8 @@ mod problem;
 mod search;
 mod share;
 mod sums;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::ops::Range;
