@@ -25,6 +25,7 @@ mod description;
 mod device;
 mod environment;
 mod error;
+mod fallback;
 mod handle;
 mod host;
 mod manager;

@@ -2,6 +2,7 @@
 
 mod acquisition;
 mod choice;
+mod fallback;
 mod host;
 mod processes;
 mod providers;
