@@ -2,15 +2,15 @@
 
 use std::rc::Rc;
 
-use poptorch_primitive::{Computation, Layout, Primitive, Region};
+use poptorch_primitive::{Computation, Layout};
 use poptorch_program::ipu::cost::{self, VertexCode};
-use poptorch_program::ipu::{Blocks, Grid, IpuTarget, Mapping, Method, TileProgram, Work};
+use poptorch_program::ipu::{Grid, IpuTarget, Mapping, Method, TileProgram, Work};
 use poptorch_tensor::DType;
-use rustc_hash::FxHashMap;
 
 use super::Cost;
 use super::cache::Cache;
 use super::memory::padding;
+use super::parts::{Parts, VertexCost};
 use super::traffic::{Exchange, Exchanges};
 
 /// One run of a compute step, and the memory that it needs.
@@ -37,11 +37,12 @@ type Key<'a> = (&'a Computation, &'a Grid, Method, Vec<(&'a Layout, DType, &'a M
 pub(super) struct Computes<'a> {
     program: &'a TileProgram,
     known: Cache<Vec<Key<'a>>, Compute>,
+    parts: Parts<'a>,
 }
 
 impl<'a> Computes<'a> {
     pub(super) fn new(program: &'a TileProgram) -> Self {
-        Self { program, known: Cache::new() }
+        Self { program, known: Cache::new(), parts: Parts::new() }
     }
 
     pub(super) fn of(&mut self, works: &'a [Work]) -> Rc<Compute> {
@@ -54,9 +55,11 @@ impl<'a> Computes<'a> {
             });
             Some((&blocks.computation, &blocks.grid, blocks.method, operands.collect()))
         };
-        let Some(key) = works.iter().map(key).collect() else { return Rc::new(Compute::new(program, works)) };
+        let Some(key) = works.iter().map(key).collect() else {
+            return Rc::new(Compute::new(program, works, &mut self.parts));
+        };
         self.known.get(key, || {
-            let compute = Compute::new(program, works);
+            let compute = Compute::new(program, works, &mut self.parts);
             let bytes = size_of_val(&compute.tiles[..]);
             (compute, bytes)
         })
@@ -64,7 +67,7 @@ impl<'a> Computes<'a> {
 }
 
 impl Compute {
-    fn new(program: &TileProgram, works: &[Work]) -> Self {
+    fn new<'a>(program: &'a TileProgram, works: &'a [Work], parts: &mut Parts<'a>) -> Self {
         let target = program.target();
         let (mut exchanges, mut cost, mut code) = (Exchanges::new(program), Cost::default(), Vec::new());
         let (mut busy, mut needs) = (vec![0_u64; target.tiles()], vec![TileNeeds::default(); target.tiles()]);
@@ -72,25 +75,25 @@ impl Compute {
             let (own_code, vertices) = match work {
                 Work::Blocks(work) => {
                     let stored: Vec<_> = work.operands.iter().map(|x| program.variable(x.variable).ty.dtype).collect();
-                    let blocks = blocks_of(&work.grid);
-                    exchanges.add_blocks(work, &blocks);
-                    let mut vertices = vertex_cycles(target, work, &stored, &blocks);
-                    spare_copies(&blocks, &std::mem::take(&mut exchanges.copied), &mut vertices);
+                    let vertices = parts.add(program, work, &stored, &mut exchanges);
                     cost.flops = cost.flops.saturating_add(cost::flops(work));
                     (cost::vertex_code(work, &stored), vertices)
                 }
                 Work::Vertex(vertex) => {
                     exchanges.add_vertex(vertex);
-                    (cost::custom_code(&vertex.name), vec![(vertex.tile, vertex.cycles)])
+                    (
+                        cost::custom_code(&vertex.name),
+                        vec![VertexCost { tile: vertex.tile, cycles: vertex.cycles, elements: 1 }],
+                    )
                 }
                 other => unreachable!("the model has no cost for {other:?}"),
             };
             let state = cost::vertex_state_bytes(work.inputs().len() + work.outputs().len()) as u32;
-            for &(tile, cycles) in &vertices {
+            for &VertexCost { tile, cycles, .. } in &vertices {
                 busy[tile] = busy[tile].saturating_add(cycles);
                 needs[tile].vertex_state = needs[tile].vertex_state.saturating_add(state);
             }
-            code.push((own_code, vertices.iter().map(|&(tile, _)| tile as u32).collect()));
+            code.push((own_code, vertices.iter().map(|vertex| vertex.tile as u32).collect()));
         }
 
         cost.compute_cycles = busy.into_iter().max().unwrap_or(0);
@@ -106,52 +109,6 @@ impl Compute {
         }
         let tiles = needs.into_iter().enumerate().filter(|(_, needs)| *needs != TileNeeds::default()).collect();
         Self { cost, tiles, code }
-    }
-}
-
-/// What [`Grid::blocks`] gives, with each part worked out only once.
-fn blocks_of(grid: &Grid) -> Vec<(Region, usize)> {
-    let parts: Vec<Vec<_>> = grid.splits().iter().map(|split| split.parts().collect()).collect();
-    let mut choice = vec![0; parts.len()];
-    let block = |_| {
-        let chosen = || parts.iter().zip(&choice).map(|(parts, &number)| &parts[number]);
-        let block = (chosen().map(|part| part.0.clone()).collect(), grid.tile(chosen().map(|part| part.1).sum()));
-        if let Some(axis) = (0..parts.len()).rfind(|&axis| choice[axis] + 1 < parts[axis].len()) {
-            choice[axis] += 1;
-            choice[axis + 1..].fill(0);
-        }
-        block
-    };
-    (0..grid.count()).map(block).collect()
-}
-
-/// The tile and the cycles of each block.
-fn vertex_cycles(target: &IpuTarget, work: &Blocks, stored: &[DType], blocks: &[(Region, usize)]) -> Vec<(usize, u64)> {
-    // Windows and groups make a block's cost depend on where it lies; these depend only on its shape.
-    let is_by_shape = matches!(work.computation.primitive(), Primitive::Map(_) | Primitive::Reduce(_));
-    let mut known = FxHashMap::default();
-    let vertex = |(block, tile): &(Region, usize)| {
-        let cycles = || cost::block_cycles(target, work, stored, block);
-        (*tile, if is_by_shape { *known.entry(block.shape()).or_insert_with(cycles) } else { cycles() })
-    };
-    blocks.iter().map(vertex).collect()
-}
-
-/// A copy's vertices move only the share that the exchange has not `brought`.
-fn spare_copies(blocks: &[(Region, usize)], brought: &[(usize, usize)], vertices: &mut [(usize, u64)]) {
-    if brought.is_empty() {
-        return;
-    }
-    let mut shares = FxHashMap::<usize, [u128; 2]>::default();
-    for (block, tile) in blocks {
-        shares.entry(*tile).or_default().iter_mut().for_each(|count| *count += block.elements() as u128);
-    }
-    for (tile, elements) in brought {
-        shares.entry(*tile).and_modify(|[local, _]| *local = local.saturating_sub(*elements as u128));
-    }
-    for (tile, cycles) in vertices {
-        let [local, all] = shares[tile];
-        *cycles = (u128::from(*cycles) * local).div_ceil(all.max(1)) as u64;
     }
 }
 

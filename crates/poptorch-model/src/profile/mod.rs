@@ -7,13 +7,16 @@ mod figures;
 mod lattice;
 mod ledger;
 mod memory;
+mod overlaps;
 mod owners;
+mod parts;
 mod report;
 mod tally;
 #[cfg(test)]
 mod tests;
 mod text;
 mod traffic;
+mod turn;
 mod walk;
 
 use poptorch_program::ipu::{IpuTarget, TileProgram};

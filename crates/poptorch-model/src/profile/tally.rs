@@ -13,6 +13,7 @@ impl Tally {
     }
 
     /// `count` must be above 0.
+    #[inline]
     pub(super) fn add(&mut self, tile: usize, count: usize) {
         if self.counts[tile] == 0 {
             self.tiles.push(tile);
@@ -20,6 +21,7 @@ impl Tally {
         self.counts[tile] += count;
     }
 
+    #[inline]
     pub(super) fn of(&self, tile: usize) -> usize {
         self.counts[tile]
     }
@@ -28,6 +30,7 @@ impl Tally {
         self.tiles.iter().map(|&tile| (tile, self.counts[tile]))
     }
 
+    #[inline]
     pub(super) fn clear(&mut self) {
         self.tiles.drain(..).for_each(|tile| self.counts[tile] = 0);
     }

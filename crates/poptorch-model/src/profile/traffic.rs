@@ -1,15 +1,12 @@
 //! What each tile sends and receives around one compute step.
 
-use std::ops::Range;
-
-use poptorch_primitive::Region;
-use poptorch_program::Operand;
 use poptorch_program::ipu::cost::Traffic;
-use poptorch_program::ipu::{Blocks, Method, TileProgram, Vertex};
-use rustc_hash::FxHashMap;
+use poptorch_program::ipu::{TileProgram, Vertex};
+use poptorch_tensor::DType;
 
-use super::owners::Owners;
+use super::overlaps::Overlaps;
 use super::tally::Tally;
+use super::turn::Turn;
 
 /// The two exchanges of a compute step, and the buffers that they fill and empty.
 pub(super) struct Exchanges<'a> {
@@ -20,7 +17,7 @@ pub(super) struct Exchanges<'a> {
     pub(super) after: Exchange,
     /// The tile and the bytes of each buffer.
     pub(super) buffers: Vec<(usize, u64)>,
-    /// The tile, and the elements that the exchange brings to it, for each input of a [`Method::Copy`].
+    /// The tile, and the elements that the exchange brings to it, for each input that is copied.
     pub(super) copied: Vec<(usize, usize)>,
     keepers: Tally,
     users: Tally,
@@ -37,21 +34,11 @@ pub(super) struct Exchange {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Use {
+pub(super) enum Use {
     Read,
     /// Read straight into the output.
     Copied,
     Written,
-}
-
-/// The boxes of a view that vertices use, and those vertices' tiles.
-#[derive(Default)]
-struct Needs {
-    rank: usize,
-    /// The boxes, one after another.
-    ranges: Vec<Range<usize>>,
-    /// The number of a box and the tile of a vertex, in order of box.
-    users: Vec<(usize, usize)>,
 }
 
 impl<'a> Exchanges<'a> {
@@ -61,72 +48,28 @@ impl<'a> Exchanges<'a> {
         Self { program, before, after, buffers, copied, keepers: Tally::new(tiles), users: Tally::new(tiles) }
     }
 
-    /// Adds the operands of `work`, whose grid has these `blocks`.
-    pub(super) fn add_blocks(&mut self, work: &Blocks, blocks: &[(Region, usize)]) {
-        let (inputs, has_partials) = (work.inputs().len(), work.partials() > 1);
-        for (at, operand) in work.operands.iter().enumerate() {
-            let used = match work.method {
-                _ if at >= inputs => Use::Written,
-                Method::Copy => Use::Copied,
-                _ => Use::Read,
-            };
-            let mut strides = operand.layout.strides().to_vec();
-            // The choice of a partial result is one more axis.
-            let is_shifted = used == Use::Written && has_partials;
-            let partial_stride = if is_shifted { work.computation.outputs()[0].shape.elements() } else { 0 };
-            strides.extend(is_shifted.then_some(partial_stride as isize));
-            let is_broadcast =
-                strides.iter().zip(operand.layout.shape().iter()).any(|(&by, &size)| by == 0 && size > 1);
-            let is_own = work.computation.is_elementwise_in(at) && !is_broadcast && !has_partials;
-            let may_share = used != Use::Written && !is_own;
-
-            let (mut needs, mut known) = (Needs { rank: strides.len(), ..Needs::default() }, FxHashMap::default());
-            let mut boxes = 0;
-            for (number, (block, tile)) in blocks.iter().enumerate() {
-                let region = work.distinct_region(at, block);
-                if region.iter().any(Range::is_empty) {
-                    continue;
-                }
-                let found = if may_share { *known.entry(region.clone()).or_insert(boxes) } else { boxes };
-                if found == boxes {
-                    let partial = is_shifted.then(|| work.output_shift(number) / partial_stride);
-                    needs.ranges.extend_from_slice(&region);
-                    needs.ranges.extend(partial.map(|partial| partial..partial + 1));
-                    boxes += 1;
-                }
-                needs.users.push((found, *tile));
-            }
-            needs.users.sort_unstable();
-            self.add(operand, &strides, &needs, used);
-        }
-    }
-
     pub(super) fn add_vertex(&mut self, vertex: &Vertex) {
         for (fields, used) in [(&vertex.inputs, Use::Read), (&vertex.outputs, Use::Written)] {
-            for (_, operand) in fields.iter().filter(|(_, operand)| operand.layout.shape().elements() > 0) {
-                let (shape, strides) = (operand.layout.shape(), operand.layout.strides());
-                let ranges = shape.iter().zip(strides).map(|(&size, &stride)| 0..if stride == 0 { 1 } else { size });
-                let needs = Needs { rank: strides.len(), ranges: ranges.collect(), users: vec![(0, vertex.tile)] };
-                self.add(operand, strides, &needs, used);
+            for (_, operand) in fields {
+                let variable = self.program.variable(operand.variable);
+                let overlaps = Overlaps::of_whole(&operand.layout, vertex.tile, &variable.mapping);
+                self.add(&overlaps, [&Turn::NONE; 2], variable.ty.dtype, used);
             }
         }
     }
 
-    fn add(&mut self, operand: &Operand, strides: &[isize], needs: &Needs, used: Use) {
-        if needs.users.is_empty() {
+    /// Adds an operand, with its users moved by the first of `turns` and its keepers by the second.
+    pub(super) fn add(&mut self, overlaps: &Overlaps, turns: [&Turn; 2], dtype: DType, used: Use) {
+        if overlaps.is_local() && turns[0] == turns[1] {
             return;
         }
-        let variable = self.program.variable(operand.variable);
-        let mut owners = Owners::new(&variable.mapping, operand.layout.offset(), strides, &needs.hull());
-        for users in needs.users.chunk_by(|a, b| a.0 == b.0) {
-            let region = &needs.ranges[users[0].0 * needs.rank..][..needs.rank];
+        for overlap in overlaps.iter() {
+            self.users.clear();
             self.keepers.clear();
-            owners.visit(region, |tile, elements| self.keepers.add(tile, elements));
-            let elements = region.iter().map(Range::len).product();
-            if users.iter().any(|&(_, tile)| self.keepers.of(tile) < elements) {
-                self.users.clear();
-                users.iter().for_each(|&(_, tile)| self.users.add(tile, 1));
-                self.transfer(elements, variable.ty.dtype.size(), used);
+            overlap.users.iter().for_each(|&tile| self.users.add(turns[0].apply(tile), 1));
+            overlap.keepers.iter().for_each(|&(tile, elements)| self.keepers.add(turns[1].apply(tile), elements));
+            if self.users.iter().any(|(tile, _)| self.keepers.of(tile) < overlap.elements) {
+                self.transfer(overlap.elements, dtype.size(), used);
             }
         }
     }
@@ -165,6 +108,7 @@ impl<'a> Exchanges<'a> {
         if target.ipus > 1 {
             exchange.ipus.resize(target.ipus, [0; 2]);
             let mut far: Vec<_> = users.iter().map(|(tile, _)| tile / target.tiles_per_ipu).collect();
+            far.sort_unstable();
             far.dedup();
             for (near, kept) in keepers.iter().map(|(tile, kept)| (tile / target.tiles_per_ipu, bytes(kept))) {
                 for &far in far.iter().filter(|&&far| far != near) {
@@ -183,15 +127,4 @@ fn note(traffic: &mut Traffic, receives: bool, bytes: u64, messages: usize) {
         false => (&mut traffic.sent_bytes, &mut traffic.sent_messages),
     };
     (*total, *count) = (total.saturating_add(bytes), *count + messages as u64);
-}
-
-impl Needs {
-    /// The smallest box that holds them all.
-    fn hull(&self) -> Vec<Range<usize>> {
-        let mut hull = self.ranges[..self.rank].to_vec();
-        for region in self.ranges.chunks_exact(self.rank.max(1)) {
-            hull.iter_mut().zip(region).for_each(|(all, one)| *all = all.start.min(one.start)..all.end.max(one.end));
-        }
-        hull
-    }
 }

@@ -1,7 +1,6 @@
 //! One pass over a program, which draws up all the accounts.
 
 use std::cmp::Reverse;
-use std::rc::Rc;
 
 use poptorch_program::ipu::{Action, Lifetime, Mapping, Step, TileProgram, cost};
 use poptorch_program::{Operand, VariableId};
@@ -13,6 +12,7 @@ use super::compute::Computes;
 use super::ledger::{Ledger, Share};
 use super::owners::elements_by_tile;
 use super::tally::Tally;
+use super::turn::Turn;
 use super::{Cost, MemoryKind, Moment, OpCost, Profile, TensorMemory};
 
 pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
@@ -201,20 +201,22 @@ impl<'a> Walk<'a> {
 /// The bytes that each variable has on each of its tiles.
 struct Shares<'a> {
     program: &'a TileProgram,
-    known: Cache<(&'a Mapping, usize), Vec<Share>>,
+    /// Elements by tile, for mappings that start at their first.
+    known: Cache<Mapping, Vec<(usize, usize)>>,
     tally: Tally,
 }
 
 impl Shares<'_> {
-    fn of(&mut self, id: VariableId) -> Rc<Vec<Share>> {
+    fn of(&mut self, id: VariableId) -> Vec<Share> {
         let variable = self.program.variable(id);
-        let size = variable.ty.dtype.size();
-        self.known.get((&variable.mapping, size), || {
+        let ((mapping, turn), size) = (Turn::of_mapping(&variable.mapping), variable.ty.dtype.size());
+        let elements = self.known.get(mapping.clone(), || {
             self.tally.clear();
-            elements_by_tile(&variable.mapping, |tile, elements| self.tally.add(tile, elements));
-            let shares: Vec<_> = self.tally.iter().map(|(tile, elements)| (tile, (elements * size) as u64)).collect();
-            let bytes = size_of_val(&shares[..]);
-            (shares, bytes)
-        })
+            elements_by_tile(&mapping, |tile, elements| self.tally.add(tile, elements));
+            let elements: Vec<_> = self.tally.iter().collect();
+            let bytes = size_of_val(&elements[..]);
+            (elements, bytes)
+        });
+        elements.iter().map(|&(tile, elements)| (turn.apply(tile), (elements * size) as u64)).collect()
     }
 }

@@ -14,6 +14,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::profile::parts::Parts;
 use crate::profile::traffic::Exchanges;
 
 #[test]
@@ -27,7 +28,13 @@ fn traffic_is_what_a_visit_to_every_element_finds() {
         let program = case.program.draft();
 
         let mut exchanges = Exchanges::new(program);
-        exchanges.add_blocks(&work, &work.grid.blocks().collect::<Vec<_>>());
+        let stored: Vec<_> = work.operands.iter().map(|operand| program.variable(operand.variable).ty.dtype).collect();
+        // The same work from another tile comes first, so that what it leaves in the caches is tested too.
+        let (mut parts, mut turned) = (Parts::new(), work.clone());
+        turned.grid = turned.grid.rotated(seed as usize);
+        parts.add(program, &turned, &stored, &mut Exchanges::new(program));
+        let vertices = parts.add(program, &work, &stored, &mut exchanges);
+        assert!(vertices.iter().map(|vertex| vertex.tile).eq(work.grid.blocks().map(|(_, tile)| tile)), "seed {seed}");
         let (inputs, mut buffers) = (work.inputs().len(), Vec::new());
         for (mut found, operands) in [(exchanges.before, 0..inputs), (exchanges.after, inputs..work.operands.len())] {
             let mut seen = Seen::new(program.target());
