@@ -3,7 +3,9 @@
 mod agree;
 mod attachment;
 mod calibration;
+mod lowering;
 mod networks;
 mod primitives;
 mod products;
 mod properties;
+mod published;

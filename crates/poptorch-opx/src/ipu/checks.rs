@@ -18,7 +18,7 @@ pub(super) fn check_types(cx: &GrowCx, outputs: &[Operand]) -> Result<(), OpxErr
         let expected = TensorType::new(cx.stored()[cx.inputs().len() + output], &ty.shape);
         let found = cx.emitter.ty(place);
         if found != expected {
-            return Err(OpxError::OutputType { output, expected, found });
+            return Err(OpxError::OutputType { output, expected: expected.into(), found: found.into() });
         }
     }
     Ok(())

@@ -64,10 +64,10 @@ impl<'a> Lowering<'a> {
                 let Some(region) = candidate.region()? else { continue };
                 if region.covered() < whole || claims.covered > 0 {
                     partial.push((candidate, region));
-                } else if let Some(choice) = self.create(candidate, &mut claims)? {
-                    if choice.mapping.covered() == whole {
-                        return Ok(Some(choice));
-                    }
+                } else if let Some(choice) = self.create(candidate, &mut claims)?
+                    && choice.mapping.covered() == whole
+                {
+                    return Ok(Some(choice));
                 }
             }
             partial.sort_by_key(|(_, region)| std::cmp::Reverse(region.covered()));

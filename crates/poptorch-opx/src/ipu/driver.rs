@@ -161,9 +161,11 @@ impl<'a> Lowering<'a> {
 
     pub(super) fn grow(&mut self, scope: usize, op: &'a Op<'a>, opx: &dyn Opx) -> Result<(), LowerError> {
         let (site, inputs) = (&op.site, self.inputs(scope, op)?);
-        let storage = |(input, tensor)| {
+        let storage = |(input, tensor): (usize, _)| {
             let (changer, whole) = self.frames[scope].storages.get(tensor)?;
-            (opx.view_changer(site, input).as_ref() == Some(changer)).then(|| whole.clone())
+            // Its producer was free to make it elsewhere.
+            let is_there = inputs[input].variable == whole.variable;
+            (is_there && opx.view_changer(site, input).as_ref() == Some(changer)).then(|| whole.clone())
         };
         let storages = op.node.inputs().iter().enumerate().map(storage).collect();
         let (mut wanted, mut declarations) = (Vec::new(), Vec::new());

@@ -1,7 +1,33 @@
 //! Lowering for IPUs: which tile keeps each element, and which does each piece of work.
 //!
 //! Start at [`lower`]. Each primitive has an [`Opx`], which emits its steps and has a say in how the tensors that it
-//! reads are laid out.
+//! reads are laid out. A custom op can have one too:
+//!
+//! ```
+//! use poptorch_opx::ipu::{CreateCx, CreatorType, GrowCx, Opx, OpxError, Settings, Site};
+//! use poptorch_program::Operand;
+//! use poptorch_program::ipu::{Grid, Mapping};
+//!
+//! /// Lowers a custom op that gives its input back, and wants that on the last tile.
+//! struct Identity;
+//!
+//! impl Opx for Identity {
+//!     fn grow(&self, cx: &mut GrowCx) -> Result<Vec<Operand>, OpxError> {
+//!         let x = cx.inputs()[0].clone();
+//!         Ok(vec![if cx.input_dies(0) { x } else { cx.clone_and_copy(&x)? }])
+//!     }
+//!
+//!     fn creator_type(&self, _: &Site, _input: usize) -> CreatorType {
+//!         CreatorType::Create
+//!     }
+//!
+//!     fn create_input(&self, cx: &CreateCx, input: usize) -> Result<Mapping, OpxError> {
+//!         Ok(Grid::on_tile(&cx.computation().inputs()[input].shape, cx.tiles().end - 1).into())
+//!     }
+//! }
+//!
+//! let settings = Settings::default().with_opx("com.example.identity", Identity);
+//! ```
 
 mod allocate;
 mod assemble;

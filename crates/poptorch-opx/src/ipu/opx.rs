@@ -176,7 +176,7 @@ pub enum OpxError {
     #[error("its Opx returned {found} outputs; return all {expected}")]
     OutputCount { expected: usize, found: usize },
     #[error("its Opx returned {found} as output {output}; return {expected}")]
-    OutputType { output: usize, expected: TensorType, found: TensorType },
+    OutputType { output: usize, expected: Box<TensorType>, found: Box<TensorType> },
     #[error("output {output} overlaps input {input}, which is still needed; copy it, or declare it in `aliases`")]
     Alias { input: usize, output: usize },
 }

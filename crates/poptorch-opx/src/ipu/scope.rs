@@ -260,6 +260,9 @@ impl<'a> Scope<'a> {
             views: node.inputs().iter().map(|x| views[x.index()].clone()).collect(),
             weights: (0..node.inputs().len()).filter(|&input| is_weight(node.inputs()[input])).collect(),
             attributes: function.and_then(FunctionOpx::attributes).cloned(),
+            memory_proportion: (node.attributes())
+                .find(|&(attribute, key, _)| (attribute, key) == ("multi_conv", "memory_proportion"))
+                .and_then(|(.., value)| value.parse().ok()),
         })
     }
 

@@ -33,6 +33,8 @@ pub struct Site<'a> {
     /// The inputs that are views of weights.
     pub(super) weights: Vec<usize>,
     pub(super) attributes: Option<Attributes>,
+    /// The op's own share of memory, which a part of a multi-conv has.
+    pub(super) memory_proportion: Option<f64>,
 }
 
 impl<'a> Site<'a> {
@@ -86,7 +88,7 @@ impl<'a> Site<'a> {
 
     /// The share of a tile's memory that the op may use while it runs.
     pub fn available_memory_proportion(&self) -> f64 {
-        self.shared.settings.available_memory_proportion
+        self.memory_proportion.unwrap_or(self.shared.settings.available_memory_proportion)
     }
 
     /// Works on the one `T` that all ops of this lowering share, such as a table of plans.

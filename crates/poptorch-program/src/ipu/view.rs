@@ -131,3 +131,6 @@ fn divide(own: &Split, other: &Split) -> (Split, Split) {
     }
     (listed(inside), listed(outside))
 }
+
+#[cfg(test)]
+mod tests;
