@@ -4,7 +4,9 @@
 mod case;
 mod compare;
 mod models;
+mod random;
 
 pub use case::{Built, Case, Inputs, floats, io};
 pub use compare::{assert_close, assert_like_plain_loops};
 pub use models::Classifier;
+pub use random::random_graph;

@@ -3,7 +3,7 @@
 use poptorch_primitive::{CrossEntropy, Primitive, Reduction, Scores, Softmax, SoftmaxKind, Term, UnaryOp};
 use poptorch_program::Operand;
 use poptorch_program::ipu::{Blocks, Grid, Mapping, Split, Work};
-use poptorch_tensor::{DType, Tensor};
+use poptorch_tensor::{DType, Tensor, TensorType};
 
 use super::follow::{best_grid, grid_behind};
 use super::reduce::along;
@@ -67,8 +67,8 @@ fn axis_of(op: &Site) -> usize {
 fn is_staged(op: &Site) -> bool {
     let (ty, tiles) = (&op.computation().inputs()[0], op.tiles().len());
     let (length, elements) = (ty.shape[axis_of(op)], ty.shape.elements());
-    // Arithmetic in 16 bits would round at every stage, and classes are numbered in 32.
-    if elements == 0 || tiles == 1 || ty.dtype.size() < 4 || i32::try_from(length).is_err() {
+    // Arithmetic in 16 bits would round at every stage.
+    if elements == 0 || tiles == 1 || ty.dtype.size() < 4 {
         return false;
     }
     let (in_rows, fair) = ((elements / length).div_ceil(tiles) * length, elements.div_ceil(tiles));
@@ -96,41 +96,55 @@ fn staged_cross_entropy(
     labels: &Value,
     grid: &Grid,
 ) -> Result<Vec<Operand>, OpxError> {
-    let (rows, classes) = (x.shape()[0], x.shape()[1]);
-    let (by_row, labels_by_row) = (boxes(cx, &[rows, 1], &[]), labels.squeezed_to(&[rows, 1]));
-    // Each row's class, or -1 if it is skipped.
-    let (class, label) = (Value::scratch(cx, "classes", DType::I32, &by_row), Term::arg(0).cast(DType::I64));
-    let skipping = |ignored| label.equal(Term::constant(DType::I64, ignored)).select(-1.0, &label);
-    let class_term = loss.ignored.map_or(label.clone(), skipping).cast(DType::I32);
-    let numbering = map(&[&labels_by_row], &[class_term], std::slice::from_ref(&class.operand), &by_row)?;
-    cx.compute(label_checks(cx, loss, labels, classes).into_iter().chain([numbering.into()]));
-
-    let numbers = Tensor::new([classes], &(0..classes as i32).collect::<Vec<_>>());
-    let numbers = cx.constant(numbers.map_err(|error| OpxError::Failed(error.to_string()))?);
-    let numbers = Value { operand: numbers, dtype: DType::I32 };
-    let [score, own_class, number] = [0, 1, 2].map(Term::arg);
-    let (is_label, zero) = (own_class.equal(&number), Term::constant(x.dtype, 0.0));
-    let picked = along(cx, (Reduction::Sum, 1), &[x, &class, &numbers], is_label.select(&score, &zero), grid)?;
-
-    let mut statistics = Vec::new();
-    if loss.scores == Scores::Logits {
-        let greatest = along(cx, (Reduction::Max, 1), &[x], Term::arg(0), grid)?;
-        statistics = vec![log_sum(cx, x, &greatest, 1, grid)?, greatest];
+    let by_row = boxes(cx, &[x.shape()[0], 1], &[]);
+    let (class, numbers) = number_classes(cx, loss, labels, x.shape()[1], &by_row)?;
+    let [score, own_class, number, greatest, statistic, at_label] = [0, 1, 2, 3, 4, 5].map(Term::arg);
+    let (is_label, zero, sum) = (own_class.equal(&number), Term::constant(x.dtype, 0.0), (Reduction::Sum, 1));
+    let unless_skipped = |term: Term| own_class.less(0.0).select(&zero, term);
+    let picked = along(cx, sum, &[x, &class, &numbers], is_label.select(&score, &zero), grid)?;
+    let losses = result(cx, 0, by_row.clone());
+    let loss_by_row = Value { operand: losses.clone(), dtype: x.dtype }.squeezed_to(picked.shape()).operand;
+    let gradient = [result_in_place(cx, &[], 1, &grid.clone().into())];
+    if loss.scores != Scores::Logits {
+        cx.compute([
+            map(&[&picked, &class], &[unless_skipped(score.neg())], &[loss_by_row], &by_row)?,
+            map(&[x, &class, &numbers], &[is_label.select(-1.0, &zero)], &gradient, grid)?,
+        ]);
+        return Ok([&[losses][..], &gradient].concat());
     }
-    let log_probability = |first: usize| {
-        if statistics.is_empty() { score.clone() } else { &score - Term::arg(first + 1) - Term::arg(first) }
-    };
-    let probability = if statistics.is_empty() { zero.clone() } else { log_probability(3).exp() };
-    let unless_skipped = |term: Term| [own_class.less(0.0).select(&zero, term)];
-    let losses = Value { operand: result(cx, 0, by_row.clone()), dtype: x.dtype };
-    let gradient = result_in_place(cx, &[], 1, &grid.clone().into());
-    let of_rows: Vec<_> = [&picked, &class].into_iter().chain(&statistics).collect();
-    let of_scores: Vec<_> = [x, &class, &numbers].into_iter().chain(&statistics).collect();
-    cx.compute([
-        map(&of_rows, &unless_skipped(log_probability(2).neg()), &[losses.squeezed_to(&[rows, 1]).operand], &by_row)?,
-        map(&of_scores, &unless_skipped(probability - is_label.cast(x.dtype)), std::slice::from_ref(&gradient), grid)?,
-    ]);
-    Ok(vec![losses.operand, gradient])
+    let greatests = along(cx, (Reduction::Max, 1), &[x], Term::arg(0), grid)?;
+    // The label's term is near 1 where the loss is small. Leaving it out keeps the terms that make up that loss.
+    let shifted = &score - &greatest;
+    let others = along(cx, sum, &[x, &class, &numbers, &greatests], is_label.select(&zero, shifted.exp()), grid)?;
+    let log_sum = (&statistic + shifted.unary(UnaryOp::Expm1)).unary(UnaryOp::Log1p);
+    let row_loss = &log_sum - &shifted;
+    let terms = [unless_skipped(row_loss.clone()), log_sum, row_loss.neg().unary(UnaryOp::Expm1)];
+    let [log_sums, at_labels] = ["totals", "gradients"].map(|name| Value::scratch(cx, name, x.dtype, &by_row));
+    let outputs = [loss_by_row, log_sums.operand.clone(), at_labels.operand.clone()];
+    cx.compute([map(&[&picked, &class, &class, &greatests, &others], &terms, &outputs, &by_row)?]);
+    let term = unless_skipped(is_label.select(at_label, (shifted - statistic).exp()));
+    cx.compute([map(&[x, &class, &numbers, &greatests, &log_sums, &at_labels], &[term], &gradient, grid)?]);
+    Ok([&[losses][..], &gradient].concat())
+}
+
+/// Checks `labels`. Gives each row's class, or -1 if it is skipped, and the numbers of all the classes.
+fn number_classes(
+    cx: &mut GrowCx,
+    loss: &CrossEntropy,
+    labels: &Value,
+    classes: usize,
+    by_row: &Grid,
+) -> Result<(Value, Value), OpxError> {
+    // Floats are compared a vector at a time, and integers singly.
+    let dtype = if classes <= 1 << f32::MANTISSA_DIGITS { DType::F32 } else { DType::I64 };
+    let (class, label) = (Value::scratch(cx, "classes", dtype, by_row), Term::arg(0).cast(DType::I64));
+    let skipping = |ignored| label.equal(Term::constant(DType::I64, ignored)).select(-1.0, &label);
+    let term = loss.ignored.map_or(label.clone(), skipping).cast(dtype);
+    let numbering = map(&[&labels.squeezed_to(class.shape())], &[term], std::slice::from_ref(&class.operand), by_row)?;
+    cx.compute(label_checks(cx, loss, labels, classes).into_iter().chain([numbering.into()]));
+    let numbers = Tensor::from_scalars(TensorType::new(dtype, [classes]), (0..classes).map(|at| (at as i64).into()));
+    let operand = cx.constant(numbers.map_err(|error| OpxError::Failed(error.to_string()))?);
+    Ok((class, Value { operand, dtype }))
 }
 
 /// The logarithm of the sum of `exp(x - greatest)` along `axis`.

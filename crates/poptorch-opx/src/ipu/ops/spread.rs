@@ -143,7 +143,7 @@ mod tests {
         ] {
             let grid = grid_of(shape, &even_parts(shape, tiles, 1), 1, &Grid::new([], 0..tiles));
             let fair = shape.iter().product::<usize>() as f64 / tiles as f64;
-            assert!(grid.count() <= tiles && grid.covered() == shape.iter().product(), "{case}");
+            assert!(grid.count() <= tiles && grid.covered() == shape.iter().product::<usize>(), "{case}");
             assert!(grid.largest_block().elements() as f64 <= slack * fair, "{case}: {grid:?}");
         }
     }

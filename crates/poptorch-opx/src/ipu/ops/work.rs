@@ -1,8 +1,8 @@
 //! The parts from which the steps of these ops are made.
 
 use poptorch_primitive::{Computation, Expr, Fault, Function, Map, Primitive, Region, Term, View};
-use poptorch_program::Operand;
 use poptorch_program::ipu::{Blocks, Grid, Mapping, Vertex};
+use poptorch_program::{Operand, Storage};
 use poptorch_tensor::{DType, Scalar, TensorType};
 
 use super::spread::Turns;
@@ -108,7 +108,9 @@ pub(super) fn result_in_place(cx: &mut GrowCx, earlier: &[Operand], output: usiz
             && is_whole(&input.layout, &variable.ty)
             && earlier.iter().all(|taken| taken.variable != input.variable)
     };
-    let dying = cx.inputs().iter().enumerate().find(is_free).filter(|_| cx.wanted(output).is_none());
+    // A result for the host would have to be copied out again.
+    let is_scratch = cx.wanted(output).is_none() && matches!(cx.declarations[output], Some((_, Storage::Scratch, _)));
+    let dying = cx.inputs().iter().enumerate().find(is_free).filter(|_| is_scratch);
     dying.map(|(_, input)| input.clone()).unwrap_or_else(|| result(cx, output, mapping.clone()))
 }
 
