@@ -17,13 +17,14 @@ const MOST_FIGURE: u64 = 1 << 40;
 
 type Setter = fn(&mut IpuTarget, u64);
 
-const FIGURES: [(&str, Setter); 10] = [
+const FIGURES: [(&str, Setter); 11] = [
     ("tiles_per_ipu", |ipu, figure| ipu.tiles_per_ipu = count(figure)),
     ("bytes_per_tile", |ipu, figure| ipu.bytes_per_tile = count(figure)),
     ("clock_hz", |ipu, figure| ipu.clock_hz = figure),
     ("workers", |ipu, figure| ipu.workers = count(figure)),
     ("exchange_bytes_per_cycle", |ipu, figure| ipu.exchange_bytes_per_cycle = count(figure)),
     ("sync_cycles", |ipu, figure| ipu.sync_cycles = figure),
+    ("message_cycles", |ipu, figure| ipu.message_cycles = figure),
     ("link_bytes_per_second", |ipu, figure| ipu.link_bytes_per_second = figure),
     ("link_latency_ns", |ipu, figure| ipu.link_latency_ns = figure),
     ("host_bytes_per_second", |ipu, figure| ipu.host_bytes_per_second = figure),

@@ -55,8 +55,8 @@ fn matmuls_run_at_their_measured_rates() {
     for left in [Left::Weight, Left::Input] {
         let mut errors = Vec::new();
         for (dtype, size, columns, measured, source) in MEASURED {
-            let modelled = rate(dtype, size, columns, left);
-            let error = 100.0 * (modelled / measured - 1.0);
+            let modelled = rate("bow", dtype, size, columns, left);
+            let error = error(modelled, measured);
             assert!(error.abs() <= 35.0, "{dtype} {size} by {columns}, {left:?}: {modelled} against {measured}");
             errors.push(error.abs());
             if let Left::Input = left {
@@ -76,6 +76,42 @@ fn matmuls_run_at_their_measured_rates() {
 }
 
 #[test]
+fn the_fitted_constant_predicts_rows_that_it_was_not_fitted_to() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let trials = [0, 4, 8, 12, 16, 20, 24, 32].map(|pause| {
+        std::fs::write(&file, format!("version = 'bow'\nmessage_cycles = {pause}")).unwrap();
+        let target = format!("ipu:{}", file.path().display());
+        let of_row =
+            |(dtype, size, columns, measured, _)| error(rate(&target, dtype, size, columns, Left::Input), measured);
+        (pause, MEASURED.map(of_row))
+    });
+    let mut table = String::from("| Left out | Best fit to the rest | Median error | Largest |\n|---|---|---|---|\n");
+    type IsLeftOut = fn(DType, usize, usize) -> bool;
+    let folds: [(&str, IsLeftOut); 6] = [
+        ("f16", |dtype, _, _| dtype == F16),
+        ("f32", |dtype, _, _| dtype == F32),
+        ("Size 1024", |_, size, _| size == 1024),
+        ("Size 4096", |_, size, _| size == 4096),
+        ("Up to 64 columns", |_, _, columns| columns <= 64),
+        ("Over 64 columns", |_, _, columns| columns > 64),
+    ];
+    for (name, is_left_out) in folds {
+        let rows = |errors: &[f64; 17], left_out: bool| -> Vec<_> {
+            let chosen = MEASURED.iter().zip(errors).filter(|(row, _)| is_left_out(row.0, row.1, row.2) == left_out);
+            chosen.map(|(_, error)| error.abs()).collect()
+        };
+        let squares = |errors| rows(errors, false).iter().map(|error| error * error).sum::<f64>();
+        let (pause, errors) = trials.iter().min_by(|a, b| squares(&a.1).total_cmp(&squares(&b.1))).unwrap();
+        let mut errors = rows(errors, true);
+        errors.sort_by(f64::total_cmp);
+        let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+        assert!(worst <= 35.0, "{name}: {errors:?}");
+        writeln!(table, "| {name} | {pause} cycles | {median:.0}% | {worst:.0}% |").unwrap();
+    }
+    assert_documented("left out", &table);
+}
+
+#[test]
 fn the_largest_measured_matmuls_fit() {
     for (dtype, size, columns) in [(F16, 1024, 65_536), (F16, 4096, 8192), (F32, 1024, 32_768), (F32, 4096, 4096)] {
         for partials in [PartialsType::Float, PartialsType::Half] {
@@ -92,7 +128,8 @@ fn the_largest_measured_matmuls_fit() {
 fn rates_rise_smoothly_with_the_columns_and_stay_below_the_peak() {
     for (dtype, peak) in [(F16, 348.6), (F32, 87.1)] {
         for (size, doublings) in [(256, 15), (2048, 12), (8192, 7)] {
-            let rates: Vec<_> = (0..doublings).map(|doubling| rate(dtype, size, 4 << doubling, Left::Input)).collect();
+            let rates: Vec<_> =
+                (0..doublings).map(|doubling| rate("bow", dtype, size, 4 << doubling, Left::Input)).collect();
             let is_smooth = rates.windows(2).all(|pair| (0.9..=2.05).contains(&(pair[1] / pair[0])));
             assert!(is_smooth && rates.iter().all(|&rate| rate < peak), "{dtype} {size}: {rates:.1?}");
         }
@@ -112,6 +149,10 @@ fn accumulating_matmuls_are_near_the_vendors_simulator() {
         g.matmul(a, b).and_then(|product| g.add(c, product)).and_then(|sum| g.output("sum", sum)).unwrap();
         let profile = profile(g, on(target).with_synthetic_data(SyntheticData::Zeros));
         let (own_cycles, own_bytes) = (profile.cycles(), profile.tile_bytes().iter().sum::<u64>());
+        for (own, theirs) in [(own_cycles, cycles), (own_bytes, bytes)] {
+            assert!(error(own as f64, theirs as f64).abs() <= 35.0, "{m}, {k}, {n}: {own} against {theirs}");
+        }
+        assert_eq!(profile.fits(), fullest <= profile.target().bytes_per_tile as u64, "{m}, {k}, {n}");
         let [bytes, own_bytes] = [bytes, own_bytes].map(|bytes| bytes / 1_000_000);
         let [fullest, own_fullest] = [fullest, profile.max_tile_bytes()].map(|bytes| bytes / 1000);
         let memory = format!("{bytes} | {own_bytes} | {fullest} | {own_fullest}");
@@ -120,8 +161,13 @@ fn accumulating_matmuls_are_near_the_vendors_simulator() {
     assert_documented("simulated", &table);
 }
 
-fn rate(dtype: DType, size: usize, columns: usize, left: Left) -> f64 {
-    let options = on("bow").with_matmul_partials(PartialsType::Half).with_synthetic_data(SyntheticData::Zeros);
+/// By how many per cent `modelled` is too high.
+pub(crate) fn error(modelled: f64, measured: f64) -> f64 {
+    100.0 * (modelled / measured - 1.0)
+}
+
+fn rate(target: &str, dtype: DType, size: usize, columns: usize, left: Left) -> f64 {
+    let options = on(target).with_matmul_partials(PartialsType::Half).with_synthetic_data(SyntheticData::Zeros);
     let seconds = profile(matmul(dtype, size, columns, left), options).seconds();
     2.0 * (size * size * columns) as f64 / seconds / 1e12
 }
@@ -137,16 +183,16 @@ fn matmul(dtype: DType, size: usize, columns: usize, left: Left) -> Builder {
     g
 }
 
-fn on(target: &str) -> Options {
+pub(crate) fn on(target: &str) -> Options {
     Options::default().with_device(DeviceKind::IpuModel).with_ipu_version(target)
 }
 
-fn profile(g: Builder, options: Options) -> Profile {
+pub(crate) fn profile(g: Builder, options: Options) -> Profile {
     Compiler::new(g.graph().clone()).options(options).build().unwrap().ipu_profile(Mode::Inference, &[]).unwrap()
 }
 
 /// Checks, or refreshes, the text between the page's two comments that carry `name`.
-fn assert_documented(name: &str, text: &str) {
+pub(crate) fn assert_documented(name: &str, text: &str) {
     static PAGE: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _alone = PAGE.lock();
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/ipu-model.md");

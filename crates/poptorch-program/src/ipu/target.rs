@@ -53,6 +53,8 @@ pub struct IpuTarget {
     pub exchange_bytes_per_cycle: usize,
     /// The time for the tiles of one IPU to meet. An estimate.
     pub sync_cycles: u64,
+    /// The pause between two messages of one tile's exchange. Fitted to measured matmuls.
+    pub message_cycles: u64,
     /// What a link between IPUs carries in one direction. An estimate.
     pub link_bytes_per_second: u64,
     /// The time of the smallest transfer between IPUs.
@@ -90,6 +92,7 @@ impl IpuTarget {
             workers: 6,
             exchange_bytes_per_cycle: 4,
             sync_cycles: 150,
+            message_cycles: 16,
             link_bytes_per_second,
             link_latency_ns: 633,
             host_bytes_per_second,

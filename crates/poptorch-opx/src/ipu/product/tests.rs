@@ -1,13 +1,17 @@
-use poptorch_primitive::{Conv, Product, Window};
+use poptorch_ir::Builder;
+use poptorch_model::Profile;
+use poptorch_primitive::{Contraction, Conv, Expr, Product, Window};
 use poptorch_program::ipu::cost::ProductTypes;
 use poptorch_program::ipu::{IpuTarget, Mapping, Method};
-use poptorch_tensor::DType::F16;
+use poptorch_tensor::DType::{F16, F32};
 use poptorch_tensor::Shape;
 
 use super::estimate::stages;
 use super::placement::Placement;
 use super::problem::Problem;
 use super::search::plan;
+use crate::LowerError;
+use crate::ipu::{Calls, Settings, lower};
 
 const TILE: f64 = 638_976.0;
 
@@ -72,11 +76,8 @@ fn the_vector_unit_takes_what_would_leave_the_matrix_unit_idle() {
 #[test]
 fn factors_and_sums_are_spread_evenly() {
     for problem in large_problems() {
-        let start = std::time::Instant::now();
         let plan = plan(&problem, &IpuTarget::bow(), 0.6);
-        let planned = start.elapsed();
         let placement = Placement::new(problem, plan, 0..1472);
-        eprintln!("{planned:?} {:?} {:?}", start.elapsed(), placement.plan);
         for (home, shape) in placement.homes.iter().zip(&placement.problem.shapes) {
             assert_eq!((&home.shape(), home.covered()), (shape, shape.elements()));
             let most = Mapping::from(home.clone()).elements_per_tile(1472).into_iter().max().unwrap();
@@ -89,5 +90,22 @@ fn factors_and_sums_are_spread_evenly() {
 fn deep_sums_take_more_stages() {
     for (depth, expected) in [(1, &[][..]), (15, &[1]), (16, &[4, 1]), (124, &[11, 1]), (125, &[25, 5, 1])] {
         assert_eq!(stages(depth).map(|stage| stage.left).collect::<Vec<_>>(), expected, "{depth}");
+    }
+}
+
+/// The estimate also charges for the share of each factor that a tile already has, so it may be a little higher.
+#[test]
+fn the_estimate_is_what_the_profile_shows() {
+    for mut problem in large_problems().into_iter().skip(1) {
+        problem.types = ProductTypes::new([F32; 2], None);
+        let mut g = Builder::new();
+        let factors = [0, 1].map(|at| g.input(["a", "b"][at], F32, problem.shapes[at].iter().copied()).unwrap());
+        let product = Contraction::new(problem.product.clone(), Expr::identity(F32));
+        g.primitive(product.into(), &factors).and_then(|results| g.output("y", results[0])).unwrap();
+        let (target, settings) = (IpuTarget::bow(), Settings::default().with_synthetic_data(true));
+        let program = lower::<LowerError>(&[("main", g.graph())], &target, &settings, Calls::default()).unwrap();
+        let (shown, plan) = (Profile::new(&program).cycles(), plan(&problem, &target, 0.6));
+        let ratio = shown as f64 / plan.estimate.cycles as f64;
+        assert!((0.85..=1.02).contains(&ratio), "{shown} cycles for {plan:?}");
     }
 }

@@ -55,7 +55,7 @@ impl Lanes {
             UnaryOp::Log1p => self.unary(UnaryOp::Log) + self.binary(BinaryOp::Add),
             UnaryOp::Expm1 => self.unary(UnaryOp::Exp) + self.binary(BinaryOp::Add),
             UnaryOp::Erf => self.pick(41.0, 13.0),
-            _ => self.pick(2.0 / 2.0, 2.0 / 4.0),
+            _ => self.pick(1.0, 2.0 / 4.0),
         }
     }
 

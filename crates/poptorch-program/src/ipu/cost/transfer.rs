@@ -3,9 +3,7 @@
 use crate::ipu::IpuTarget;
 
 /// The flight of a word between two tiles. With the sync it makes up the 133 ns that the smallest transfer takes.
-const EXCHANGE_LATENCY_CYCLES: u64 = 46;
-/// The pause while a tile turns to another sender or another address. An estimate.
-const MESSAGE_CYCLES: u64 = 16;
+const EXCHANGE_LATENCY_CYCLES: u64 = 62;
 
 /// What one tile sends and receives in one exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,7 +29,8 @@ pub fn exchange_cycles(target: &IpuTarget, traffic: &Traffic) -> u64 {
     // Two neighbours share a bus, and may use both halves of it for data that they both want.
     let received = traffic.received_bytes - traffic.paired_bytes.min(traffic.received_bytes) / 2;
     let time = |bytes: u64, messages: u64| {
-        bytes.div_ceil(target.exchange_bytes_per_cycle as u64).saturating_add(messages.saturating_mul(MESSAGE_CYCLES))
+        let pauses = messages.saturating_sub(1).saturating_mul(target.message_cycles);
+        bytes.div_ceil(target.exchange_bytes_per_cycle as u64).saturating_add(pauses)
     };
     let sending = time(traffic.sent_bytes, traffic.sent_messages);
     sending.max(time(received, traffic.received_messages)).saturating_add(EXCHANGE_LATENCY_CYCLES)
