@@ -1,7 +1,7 @@
 //! The [`Opx`] of matmuls and convolutions.
 //!
 //! A product is described as a [`Problem`], the [search](search::plan) finds its plan, and a [`Placement`] lays that on
-//! tiles. The same placement creates the factors and grows the steps, so a factor made for it moves as little as it can.
+//! tiles. The same placement creates the factors and grows the steps, so a factor made for it moves least.
 
 mod estimate;
 mod grow;
