@@ -139,7 +139,7 @@ impl ViewChanger {
 
     /// Where the elements of a tensor of type `ty` lie in the storage.
     pub(super) fn layout(&self, ty: &TensorType) -> Result<Layout, OpxError> {
-        let misfit = || OpxError::ViewChanger { storage: self.storage.clone(), tensor: ty.shape.clone() };
+        let misfit = || OpxError::ViewChanger { storage: self.storage.clone().into(), tensor: ty.shape.clone().into() };
         TensorType::new(ty.dtype, &self.storage).bytes().map_err(|_| misfit())?;
         let mut layout = Layout::row_major(&self.storage);
         for view in &self.views {
@@ -172,7 +172,7 @@ pub enum OpxError {
     #[error("its Opx's mapping for input {input} does not fit shape {shape} and the target; map each element once")]
     Mapping { input: usize, shape: Shape },
     #[error("its Opx's view changer does not lead from {storage} to {tensor}; pick each element once, by strides")]
-    ViewChanger { storage: Shape, tensor: Shape },
+    ViewChanger { storage: Box<Shape>, tensor: Box<Shape> },
     #[error("its Opx returned {found} outputs; return all {expected}")]
     OutputCount { expected: usize, found: usize },
     #[error("its Opx returned {found} as output {output}; return {expected}")]

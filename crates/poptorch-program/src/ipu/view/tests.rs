@@ -86,8 +86,12 @@ fn dice() -> impl Strategy<Value = Dice> {
     prop::collection::vec(0..1000_usize, 120).prop_map(|rolls| Dice(rolls.into_iter()))
 }
 
+fn config() -> Config {
+    Config { cases: 1500, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() }
+}
+
 proptest! {
-    #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(config())]
 
     #[test]
     fn a_mapping_is_seen_through_any_chain_of_views(mut dice in dice()) {
@@ -120,7 +124,8 @@ proptest! {
             if shape == **layout.shape() {
                 prop_assert_eq!(&tiles(&after.back_through(&view, &input).unwrap(), elements), &expected);
             }
-            prop_assert_eq!(tiles(Mapping::from(after).back_through(&view, &input).unwrap().pieces(), elements), expected);
+            let unwound = Mapping::from(after).back_through(&view, &input).unwrap();
+            prop_assert_eq!(tiles(unwound.pieces(), elements), expected);
         }
     }
 
