@@ -131,7 +131,8 @@ impl Profiled {
         if self.counts.is_some() {
             let verdict = if (exchanged, data) == derived { "as the model derives" } else { "UNLIKE the model" };
             report.note(format!(
-                "The simulator counted {exchanged} bytes of exchange and at most {most_data} of data on a tile, {verdict}."
+                "The simulator counted {exchanged} bytes of exchange and at most {most_data} of data on a tile, \
+                 {verdict}."
             ));
         }
     }

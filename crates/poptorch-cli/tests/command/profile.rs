@@ -1,5 +1,6 @@
 //! `poptorch profile`.
 
+use poptorch_model::Advice;
 use serde_json::Value;
 
 use crate::folder::Folder;
@@ -93,6 +94,15 @@ fn a_model_that_does_not_fit_gets_its_report_and_status_1() {
         let json: Value =
             serde_json::from_str(&folder.run(&format!("profile linear.onnx {flags} --json"), 1).0).unwrap();
         assert!(json["fits"] == false && number(&json, "tiles_over") > 0 && number(&json, "max_tile_bytes") > 638_976);
+    }
+}
+
+#[test]
+fn the_options_that_advice_spells_out_are_taken() {
+    let folder = Folder::new();
+    for advice in [Advice::LowerMemoryProportion, Advice::HalfPartials, Advice::LargerIpu] {
+        let flags = advice.to_string().split_once('(').unwrap().1.replace([',', ')'], "");
+        assert_eq!(folder.run(&format!("profile linear.onnx {flags}"), 0).1, "", "{flags}");
     }
 }
 

@@ -1,7 +1,9 @@
 //! The report, and its advice.
 
-use poptorch_program::Storage;
-use poptorch_program::ipu::{IpuTarget, IpuVersion};
+use poptorch_primitive::{Computation, Contraction, Expr, Product, View};
+use poptorch_program::ipu::{Action, Blocks, Grid, IpuTarget, IpuVersion, Step};
+use poptorch_program::{Operand, Storage};
+use poptorch_tensor::{DType, TensorType};
 
 use super::{Vectors, square};
 use crate::Advice::{self, *};
@@ -11,8 +13,8 @@ use crate::Profile;
 fn overfull(target: IpuTarget, name: &str, storage: Storage) -> Profile {
     let mut program = Vectors::new(target);
     let (seed, loss) = (program.state("seed", 1, 0), program.vector("loss", Storage::Loss, 1, 0));
-    let spread = poptorch_primitive::View::Broadcast([1 << 18].into()).apply(&seed.layout).unwrap();
-    let spread = poptorch_program::Operand::new(seed.variable, spread);
+    let spread = View::Broadcast([1 << 18].into()).apply(&seed.layout).unwrap();
+    let spread = Operand::new(seed.variable, spread);
     let storages = match &storage {
         Storage::State(name) => [storage.clone(), Storage::State(format!("{name}2"))],
         _ => [storage.clone(), storage],
@@ -38,6 +40,27 @@ fn advice_follows_what_fills_the_tile() {
     for (target, storage, advice) in cases {
         let case = format!("{storage:?} on {target}");
         assert_eq!(overfull(target, "big", storage).advice(), advice, "{case}");
+    }
+}
+
+#[test]
+fn a_product_that_fills_its_tile_with_buffers_gets_advice_on_its_plan() {
+    let cases: [(_, &[Advice]); 2] = [
+        (DType::F32, &[SmallerBatch, LowerMemoryProportion]),
+        (DType::F16, &[SmallerBatch, LowerMemoryProportion, HalfPartials]),
+    ];
+    for (dtype, advice) in cases {
+        let mut program = Vectors::new(IpuTarget::default());
+        let mut matrix = |name: &str, shape: [usize; 2], tile| {
+            let mapping = Grid::on_tile(&shape, tile).into();
+            program.0.variable(name, Storage::State(name.into()), TensorType::new(dtype, shape), mapping)
+        };
+        let operands = vec![matrix("a", [1, 1 << 18], 1), matrix("b", [1 << 18, 1], 2), matrix("c", [1, 1], 0)];
+        let factors = operands[..2].iter().map(|factor| TensorType::new(DType::F32, factor.layout.shape())).collect();
+        let matmul = Computation::new(Contraction::new(Product::Matmul, Expr::identity(DType::F32)).into(), factors);
+        let work = Blocks::new(matmul.unwrap(), operands, Grid::on_tile(&[1, 1, 1 << 18], 0));
+        let step = Step::new("layer", "matmul", Action::Compute(vec![work.into()]));
+        assert_eq!(Profile::new(&program.finish(vec![step])).advice(), advice, "{dtype}");
     }
 }
 
