@@ -112,6 +112,20 @@ fn faults_are_the_cpus_and_change_no_weight() {
 }
 
 #[test]
+fn a_tight_memory_proportion_slices_the_indices() {
+    let indices: Vec<_> = (0..301).map(|at| at * at % 20_011).collect();
+    let mut g = Case::new(DType::F32);
+    gather(&mut g, &[20_011, 4], &indices, 0).and_then(|y| g.conclude(&[y])).unwrap();
+    for (settings, expected) in [("", vec![]), ("available_memory_proportion=0=0.002", vec!["gather", "scatter_add"])] {
+        let trial = Trial { settings, ..Trial::new(g.graph(), &g.inputs) };
+        let program = trial.session("device=ipu-model").tile_program(Mode::Training, &[]).unwrap();
+        let loops = program.moments().into_iter().filter(|step| matches!(step.action, Action::Serial(_)));
+        assert_eq!(loops.map(|step| &*step.op).collect::<Vec<_>>(), expected);
+        TILES.into_iter().for_each(|tiles| assert!(trial.assert_agrees(settings, tiles)));
+    }
+}
+
+#[test]
 fn a_table_that_is_cut_by_rows_gives_its_values_bit_for_bit() {
     let specials = [-0.0, f64::NEG_INFINITY, f64::INFINITY, f64::NAN, -3.0];
     for dtype in [DType::F32, DType::F16, DType::I64, DType::Bool] {

@@ -3,6 +3,7 @@
 mod elementwise;
 mod follow;
 mod gather;
+mod groups;
 mod halves;
 mod pool;
 mod reduce;

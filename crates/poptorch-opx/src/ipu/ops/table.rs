@@ -2,6 +2,7 @@
 //!
 //! Positions along that axis are called rows, and those across all the other axes columns.
 
+use poptorch_program::Cut;
 use poptorch_program::ipu::Grid;
 use poptorch_tensor::Shape;
 
@@ -16,6 +17,9 @@ const COPIES: usize = 3;
 const MERGE_ELEMENTS: usize = 512;
 /// The most parts of the indices, each of which makes its own partial sums when they are scattered.
 const MOST_INDEX_PARTS: usize = 64;
+
+/// The most trips of a loop over slices, which keeps the program small however many indices there are.
+const MOST_SLICES: usize = 32;
 
 /// A table, and the number of rows that are picked from it or added to it.
 pub(super) struct Table<'a> {
@@ -55,7 +59,16 @@ impl Table<'_> {
             ((2 * rows + indices) * columns + indices, parts)
         });
         let (cost, parts) = plans.min().expect("one group is always tried");
-        grid.is_none_or(|grid| cost < self.cost_in_place(grid)).then_some(parts)
+        // Only work on groups of rows can be sliced to fit.
+        let fits = |grid: &Grid| grid.splits()[self.axis].count() == 1 || cost * op.stored()[0].size() <= available(op);
+        grid.is_none_or(|grid| cost < self.cost_in_place(grid) && fits(grid)).then_some(parts)
+    }
+
+    /// Slices of the indices whose temporaries fit the available memory, if the table's rows are cut by `grid`.
+    pub(super) fn slices(&self, op: &Site, grid: &Grid) -> Cut {
+        // A row is held once where it is picked, and once more on its way.
+        let each = 2 * grid.largest_block().with(self.axis, 1).elements() * op.stored()[0].size() + size_of::<i32>();
+        Cut::new(self.indices, self.indices.div_ceil((available(op) / each).max(1)).min(MOST_SLICES), 1)
     }
 
     /// The elements that the busiest tile handles if the table stays on `grid`.
@@ -64,4 +77,9 @@ impl Table<'_> {
         let merging = if grid.splits()[self.axis].count() > 1 { picked + MERGE_ELEMENTS } else { 0 };
         (picked + self.indices + merging) * grid.count().div_ceil(grid.tiles().len())
     }
+}
+
+/// The bytes of a tile that `op` may use for temporaries.
+fn available(op: &Site) -> usize {
+    (op.available_memory_proportion() * op.target().bytes_per_tile as f64) as usize
 }
