@@ -37,7 +37,7 @@ impl Simulation {
         let run = Function::new(move |inputs, outputs| {
             let mut sim = simulation.lock();
             for (variables, input) in reads.iter().zip(inputs) {
-                variables.iter().try_for_each(|&variable| sim.write(variable, input.clone()))?;
+                variables.iter().try_for_each(|&variable| sim.write(variable, *input))?;
             }
             sim.run(routine).map_err(as_on_the_cpu)?;
             for (variables, output) in writes.iter().zip(outputs) {
