@@ -78,7 +78,7 @@ impl Maker {
             11 => self.g.pad(x, &(0..2 * rank).map(|_| self.random.random_range(0..2)).collect::<Vec<i64>>()[..]),
             12 => self.g.reduce_mean(x, [axis], if rank > 2 { ReducedAxes::Drop } else { ReducedAxes::Keep }),
             13 => self.g.softmax(x, axis),
-            14 | 15 | 16 if rank > 2 => self.conv(x, &shape),
+            14..=16 if rank > 2 => self.conv(x, &shape),
             17 if rank > 2 => self.g.pool(x, Pool::average(&vec![2; rank - 2]).padding(1)),
             18 if rank > 2 => {
                 let (taps, stride) = (vec![self.random.random_range(2..=3); rank - 2], self.random.random_range(1..=2));
