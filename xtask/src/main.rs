@@ -26,6 +26,7 @@ Usage: cargo xtask COMMAND
   test [ARGS]            cargo test --workspace ARGS
   lint-python            ruff on all Python, mypy on benchmarks/
   test-python [ARGS]     Build poptorch and run pytest ARGS (by default, all of tests/python)
+  onnx-cases [PATTERN]   Build poptorch and run the onnx package's node cases, or those that match
   python SCRIPT [ARGS]   Build poptorch for release and run a script, with its path in POPTORCH_BIN
   venv                   Make the Python environment and print the path of its interpreter
 
@@ -49,6 +50,7 @@ fn run(args: &[OsString]) -> Result<ExitCode> {
         (Some("test"), _) => workspace.test(args)?,
         (Some("lint-python"), []) => Python::set_up(&workspace)?.lint()?,
         (Some("test-python"), _) => Python::set_up(&workspace)?.test(args)?,
+        (Some("onnx-cases"), _) => Python::set_up(&workspace)?.run_node_cases(args)?,
         (Some("python"), [_, ..]) => Python::set_up(&workspace)?.run_script(args)?,
         (Some("venv"), []) => println!("{}", Python::set_up(&workspace)?.interpreter().display()),
         (Some("help" | "--help" | "-h"), []) => println!("{USAGE}"),

@@ -48,6 +48,12 @@ impl<'a> Python<'a> {
         step("pytest", || run(self.tool("pytest").args(["-o", &cache]).args(args).env("POPTORCH_BIN", binary)))
     }
 
+    pub(crate) fn run_node_cases(&self, args: &[OsString]) -> Result<()> {
+        let (binary, script) = (self.workspace.build_command("dev")?, "tests/python/node_cases.py");
+        let script = self.workspace.root().join(script);
+        step("node cases", || run(self.command().arg(script).args(args).env("POPTORCH_BIN", binary)))
+    }
+
     /// Runs in the caller's directory, so that relative paths mean what the caller meant.
     pub(crate) fn run_script(&self, args: &[OsString]) -> Result<()> {
         let binary = self.workspace.build_command("release")?;

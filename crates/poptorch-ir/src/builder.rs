@@ -21,6 +21,8 @@ pub struct Builder {
     pub(crate) layer: Option<String>,
     /// Absent where equal constants have to stay apart.
     pub(crate) constants: Option<HashMap<Tensor, TensorId>>,
+    /// Whether ops fold, and composite ones turn into their parts, as they are added.
+    pub(crate) is_specialising: bool,
     pub(crate) seed: u64,
     pub(crate) source_names: HashSet<String>,
 }
@@ -77,7 +79,16 @@ impl Builder {
     /// A builder that adds exactly the nodes that it is asked for, as reading or rewriting a graph must.
     pub(crate) fn verbatim() -> Self {
         let (graph, scopes, source_names) = Default::default();
-        Self { graph, origin: None, scopes, layer: None, constants: None, seed: 0, source_names }
+        Self {
+            graph,
+            origin: None,
+            scopes,
+            layer: None,
+            constants: None,
+            is_specialising: false,
+            seed: 0,
+            source_names,
+        }
     }
 
     /// The graph so far.
@@ -208,7 +219,14 @@ impl Builder {
 
     pub(crate) fn apply_many(&mut self, op: Op, inputs: &[TensorId]) -> Result<Tensors, GraphError> {
         self.check_own(inputs)?;
-        let types = op.infer(&self.graph, inputs);
+        let types = match (op.rules().as_composite(), self.is_specialising) {
+            (Some(parts), true) => return self.compose(op.title(), parts, inputs),
+            (Some(parts), false) => Ok(self.infer_composite(op.title(), parts, inputs)),
+            (None, true) => {
+                return self.apply_or_fold(&op, inputs).map_err(|problem| self.blame(op.title(), inputs, problem));
+            }
+            (None, false) => op.infer(&self.graph, inputs),
+        };
         let types = types.map_err(|problem| self.blame(op.title(), inputs, problem))?;
         Ok(self.graph.push(NodeKind::Op(op), inputs, types, self.origin.clone()))
     }

@@ -66,6 +66,8 @@ pub enum OpError {
     NotConstant { what: &'static str },
     #[error("an operand's shape is still open; specialise the graph first")]
     OpenShape,
+    #[error("it is made of other ops; specialise the graph first")]
+    NotSpecialised,
     #[error("it has no gradient; freeze the weights in front of it, or detach its operand")]
     NoGradient,
     #[error("in its {part}, {problem}")]

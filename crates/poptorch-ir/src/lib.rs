@@ -22,6 +22,7 @@
 
 mod builder;
 mod calls;
+mod compose;
 mod emit;
 mod error;
 mod evaluate;
@@ -41,6 +42,7 @@ pub use builder::{Builder, Ints};
 pub use calls::{
     AttributeValue, Attributes, Called, Custom, CustomGradient, CustomOp, OpVersion, Registry, VersionPolicy,
 };
+pub use compose::Composer;
 pub use error::{GraphError, OpError};
 pub use evaluate::Evaluation;
 pub use graph::{Graph, NodeId, TensorId};

@@ -23,6 +23,7 @@ impl Graph {
         for (id, node) in self.nodes() {
             let operands = rewriter.inputs(id);
             let builder = rewriter.builder_for(id);
+            builder.is_specialising = true;
             let outputs = match node.kind() {
                 NodeKind::Input(input) => {
                     let given = inputs.iter().find(|(name, _)| *name == input.name).map(|(_, ty)| ty.clone());
@@ -30,8 +31,7 @@ impl Graph {
                     input.check(&ty, &mut dimensions)?;
                     Tensors::from_slice(&[builder.input(&input.name, ty.dtype, ty.shape.iter().copied())?])
                 }
-                NodeKind::Op(op) => apply_or_fold(builder, op, &operands)
-                    .map_err(|problem| builder.graph.blame(op.title(), node.origin.as_deref(), &operands, problem))?,
+                NodeKind::Op(op) => builder.apply_many(op.clone(), &operands)?,
                 _ => {
                     rewriter.copy(id);
                     continue;
@@ -43,20 +43,22 @@ impl Graph {
     }
 }
 
-fn apply_or_fold(builder: &mut Builder, op: &Op, inputs: &[TensorId]) -> Result<Tensors, OpError> {
-    let (apart, outputs) = op.expand_apart(&builder.graph, inputs)?;
-    let elements = |graph: &Graph, tensors: &[TensorId]| {
-        tensors
-            .iter()
-            .filter_map(|&tensor| graph.ty(tensor))
-            .fold(0_usize, |sum, ty| sum.saturating_add(ty.shape.elements()))
-    };
-    let is_small = elements(&apart, &outputs) <= elements(&builder.graph, inputs).max(FOLDED_ELEMENTS);
-    if is_small && let Some(values) = constant_values(&apart, &outputs)? {
-        return Ok(values.into_iter().map(|value| builder.constant(value)).collect());
+impl Builder {
+    pub(crate) fn apply_or_fold(&mut self, op: &Op, inputs: &[TensorId]) -> Result<Tensors, OpError> {
+        let (apart, outputs) = op.expand_apart(&self.graph, inputs)?;
+        let elements = |graph: &Graph, tensors: &[TensorId]| {
+            tensors
+                .iter()
+                .filter_map(|&tensor| graph.ty(tensor))
+                .fold(0_usize, |sum, ty| sum.saturating_add(ty.shape.elements()))
+        };
+        let is_small = elements(&apart, &outputs) <= elements(&self.graph, inputs).max(FOLDED_ELEMENTS);
+        if is_small && let Some(values) = constant_values(&apart, &outputs)? {
+            return Ok(values.into_iter().map(|value| self.constant(value)).collect());
+        }
+        let types = outputs.iter().map(|&output| apart.ty(output).cloned());
+        Ok(self.graph.push(NodeKind::Op(op.clone()), inputs, types, self.origin.clone()))
     }
-    let types = outputs.iter().map(|&output| apart.ty(output).cloned());
-    Ok(builder.graph.push(NodeKind::Op(op.clone()), inputs, types, builder.origin.clone()))
 }
 
 /// The values of `outputs` in a graph of primitives, unless they depend on an input or a call.

@@ -18,7 +18,7 @@ const NEWEST_OPSET: i64 = 29;
 
 pub(crate) fn import(model: &ModelProto, weights: &Weights) -> Result<Graph> {
     // A model may use other domains only; its ops are then listed as unsupported.
-    let (graph, opset) = (model.main(), model.opset().unwrap_or(0));
+    let (graph, opset) = (model.main(), model.opset().unwrap_or_default());
     if model.opset().is_some() && !(OLDEST_OPSET..=NEWEST_OPSET).contains(&opset) {
         return Err(ModelProblem::Opset { found: opset, oldest: OLDEST_OPSET, newest: NEWEST_OPSET });
     }
@@ -41,7 +41,7 @@ pub(crate) fn import(model: &ModelProto, weights: &Weights) -> Result<Graph> {
         importer.define([values.name()], Err(ModelProblem::unsupported("sparse initializers", values.name())))?;
     }
     for node in &graph.node {
-        let outputs = importer.translate(node, opset);
+        let outputs = importer.translate(node, model.opset_of(node.domain()).unwrap_or(0));
         importer.define(node.output.iter().map(String::as_str), outputs)?;
     }
     importer.finish(graph.output.iter().map(|output| output.name()))

@@ -22,6 +22,7 @@
 mod error;
 mod external;
 mod import;
+mod later;
 mod lossless;
 mod model;
 mod node;

@@ -32,10 +32,13 @@ impl<'i, 'a> Node<'i, 'a> {
 
     /// Adds the node's ops to the graph, and returns its outputs.
     pub(crate) fn translate(mut self) -> Result<Vec<TensorId>> {
-        let (proto, op, opset) = (self.proto, self.proto.op_type(), self.opset);
+        let (proto, opset) = (self.proto, self.opset);
+        let op = match proto.domain() {
+            domain if is_standard(domain) => proto.op_type().into(),
+            domain => format!("{domain}.{}", proto.op_type()),
+        };
         let unsupported = |feature| Err(ModelProblem::unsupported(feature, proto.title()));
-        let outputs = match ops::find(op) {
-            _ if !is_standard(proto.domain()) => return unsupported(format!("op {}.{op}", proto.domain())),
+        let outputs = match ops::find(&op) {
             None => return unsupported(format!("op {op}")),
             Some((since, _)) if opset < since => return unsupported(format!("op {op} before opset {since}")),
             Some((_, rule)) => rule(&mut self)?,

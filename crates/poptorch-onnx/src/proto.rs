@@ -129,7 +129,13 @@ impl ModelProto {
 
     /// The version of the standard operator set.
     pub(crate) fn opset(&self) -> Option<i64> {
-        self.opset_import.iter().find(|set| is_standard(set.domain())).map(|set| set.version())
+        self.opset_of("")
+    }
+
+    /// The version of the operator set of `domain`.
+    pub(crate) fn opset_of(&self, domain: &str) -> Option<i64> {
+        let is_wanted = |found: &str| found == domain || (is_standard(found) && is_standard(domain));
+        self.opset_import.iter().find(|set| is_wanted(set.domain())).map(|set| set.version())
     }
 
     /// Visits every tensor whose data may be in another file.

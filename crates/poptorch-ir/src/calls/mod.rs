@@ -92,6 +92,7 @@ impl Op {
         match &self.0 {
             Kind::HostCall(call) => &call.function,
             Kind::CustomCall(applied) => &applied.op.name,
+            Kind::Deferred(deferred) => &deferred.name,
             _ => self.name(),
         }
     }

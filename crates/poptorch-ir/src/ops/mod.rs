@@ -33,6 +33,7 @@ pub use sliding::Padding;
 pub use view::ZeroSize;
 
 use crate::calls::{control, custom, host};
+use crate::compose::{self, Composite};
 use crate::emit::Emitter;
 use crate::node::Tensors;
 use crate::{Graph, Input, NodeKind, OpError, TensorId};
@@ -66,6 +67,11 @@ macro_rules! ops {
                 [$($name),*].into_iter().chain(elementwise::NAMES.iter().copied())
             }
 
+            /// The name of every op that specialisation replaces by others.
+            pub fn composite_names() -> impl Iterator<Item = &'static str> {
+                [$(($name, <$module::$Op>::is_composite())),*].into_iter().filter_map(|(name, is)| is.then_some(name))
+            }
+
             pub(crate) fn rules(&self) -> &dyn Rules {
                 match &self.0 {
                     $(Kind::$Op(op) => op,)*
@@ -85,6 +91,7 @@ ops! {
     "concat" index::Concat,
     "conv" conv::Conv,
     "custom" custom::CustomCall,
+    "deferred" compose::Deferred,
     "detach" view::Detach,
     "dropout" random::Dropout,
     "expand" view::Expand,
@@ -135,6 +142,18 @@ pub(crate) trait Rules {
 
     /// The gradient for one float input. Work that several inputs share is merged later, as a common subexpression.
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient;
+
+    fn is_composite() -> bool
+    where
+        Self: Sized,
+    {
+        false
+    }
+
+    /// Itself, if it is made of other ops and has neither rule of its own.
+    fn as_composite(&self) -> Option<&dyn Composite> {
+        None
+    }
 }
 
 /// An op that [`Rules::expand`] has accepted, on the way back.
@@ -180,16 +199,24 @@ impl Op {
 
     /// The expansion in a graph of its own, where inputs stand for the operands that are not constants.
     pub(crate) fn expand_apart(&self, graph: &Graph, inputs: &[TensorId]) -> Result<(Graph, Tensors), OpError> {
-        let (mut apart, mut operands) = (Graph::default(), Tensors::new());
-        apart.registry = graph.registry.clone();
-        for &input in inputs {
-            let ty = graph.ty(input).ok_or(OpError::OpenShape)?;
-            let stand_in = || NodeKind::Input(Input::of_type("", ty));
-            let kind = graph.constant(input).cloned().map_or_else(stand_in, NodeKind::Constant);
-            operands.extend(apart.push(kind, &[], [Some(ty.clone())], None));
-        }
+        let (mut apart, operands) = graph.standing_in(inputs)?;
         let outputs = self.expand(&mut Emitter::new(&mut apart, None), &operands)?;
         Ok((apart, outputs))
+    }
+}
+
+impl Graph {
+    /// A graph of only `inputs`, in which inputs stand for those that are not constants.
+    pub(crate) fn standing_in(&self, inputs: &[TensorId]) -> Result<(Self, Tensors), OpError> {
+        let (mut apart, mut operands) = (Self::default(), Tensors::new());
+        apart.registry = self.registry.clone();
+        for &input in inputs {
+            let ty = self.ty(input).ok_or(OpError::OpenShape)?;
+            let stand_in = || NodeKind::Input(Input::of_type("", ty));
+            let kind = self.constant(input).cloned().map_or_else(stand_in, NodeKind::Constant);
+            operands.extend(apart.push(kind, &[], [Some(ty.clone())], None));
+        }
+        Ok((apart, operands))
     }
 }
 

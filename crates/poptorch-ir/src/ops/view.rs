@@ -80,16 +80,22 @@ trait Reshaping {
     fn shape(&self, cx: &Emitter, inputs: &[TensorId]) -> Result<Shape, OpError>;
 }
 
-impl<T: Reshaping> Rules for T {
-    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
-        let shape = self.shape(cx, inputs)?;
-        one(cx.reshape(inputs[0], &shape))
-    }
+macro_rules! reshaping_rules {
+    ($($Op:ident),*) => {
+        $(impl Rules for $Op {
+            fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+                let shape = self.shape(cx, inputs)?;
+                one(cx.reshape(inputs[0], &shape))
+            }
 
-    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
-        cx.reshape(at.dy, &cx.shape(at.x())).map(Some)
-    }
+            fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+                cx.reshape(at.dy, &cx.shape(at.x())).map(Some)
+            }
+        })*
+    };
 }
+
+reshaping_rules!(Reshape, Flatten, Squeeze, Unsqueeze);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -33,6 +33,7 @@ fn gradients_match_finite_differences() {
         }
     }
     let with_gradient = Op::names().filter(|name| !WITHOUT_GRADIENT.contains(name) && !CALLS.contains(name));
+    let with_gradient = with_gradient.filter(|name| Op::composite_names().all(|composite| composite != *name));
     assert_eq!(differentiated, with_gradient.collect());
 }
 

@@ -14,7 +14,9 @@ fn every_op_has_a_case() {
     let with_code =
         calls.nodes().map(|(_, node)| node.kind().name()).filter(|name| ["custom", "host_call"].contains(name));
     let covered: BTreeSet<_> = cases().map(|case| case.op().1.kind().name()).chain(with_code).collect();
-    assert_eq!(covered, Op::names().collect());
+    // A composite op has no rules of its own. Its results are checked through the ONNX ops that it serves.
+    let with_rules = Op::names().filter(|name| Op::composite_names().all(|composite| composite != *name));
+    assert_eq!(covered, with_rules.collect());
 }
 
 #[test]

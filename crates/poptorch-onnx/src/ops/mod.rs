@@ -21,8 +21,16 @@ type Outputs = Result<Vec<TensorId>>;
 type Rule = fn(&mut Node) -> Outputs;
 type Built = Result<TensorId, GraphError>;
 
-/// Each op, the opset that introduced it, and its rule.
-const OPS: &[(&str, i64, Rule)] = &[
+/// Each op, the opset that introduced it, and its rule. An op of another domain is named as in `com.microsoft.Gelu`.
+type Table = &'static [(&'static str, i64, Rule)];
+
+/// Every family of ops.
+const TABLES: &[Table] = &[
+    // One on each line.
+    OPS,
+];
+
+const OPS: Table = &[
     ("Abs", 1, |n| unary(n, B::abs)),
     ("Add", 1, |n| binary(n, B::add)),
     ("And", 1, |n| binary(n, B::and)),
@@ -115,7 +123,7 @@ const OPS: &[(&str, i64, Rule)] = &[
 
 /// The opset that introduced `op`, and its rule.
 pub(crate) fn find(op: &str) -> Option<(i64, Rule)> {
-    OPS.iter().find(|(name, ..)| *name == op).map(|&(_, since, rule)| (since, rule))
+    TABLES.iter().copied().flatten().find(|(name, ..)| *name == op).map(|&(_, since, rule)| (since, rule))
 }
 
 fn one(output: Result<TensorId, impl Into<ModelProblem>>) -> Outputs {
