@@ -171,7 +171,9 @@ def main():
             print(f"{verdict:8}{case.name}: {reason[:300]}")
     counts = Counter(verdict for verdict, _ in verdicts)
     share = counts["passed"] / max(len(cases), 1)
-    print(f"{counts['passed']} of {len(cases)} passed ({share:.1%}), {counts['refused']} refused, {counts['wrong']} wrong")
+    print(
+        f"{counts['passed']} of {len(cases)} passed ({share:.1%}), {counts['refused']} refused, {counts['wrong']} wrong"
+    )
     return 1 if counts["wrong"] or not cases else 0
 
 

@@ -1,0 +1,133 @@
+"""Checks each op's gradient, on the `onnx` package's node cases, against finite differences in f64.
+
+A case's differentiable inputs move along one random direction, by a distance that a weight gives. One step of SGD at a
+rate of 1 then shows the slope of a random sum of the outputs.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+from node_cases import plain_cases
+from onnx import TensorProto, helper, numpy_helper
+
+# Far enough from a case's own values, which are often ties and kinks.
+DISTANCE = 0.013
+# The wider step is for ops that work in f32 inside.
+STEPS = (1e-6, 1e-3)
+# A training step changes what these compute, so they are checked against PyTorch.
+MODAL = {"BatchNormalization", "Dropout"}
+NOT_DIFFERENTIABLE = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
+
+
+def moving_inputs(case):
+    """The float inputs that the specification does not call non-differentiable."""
+    (node,) = case.model.graph.node
+    formal = onnx.defs.get_schema(node.op_type, case.model.opset_import[0].version, node.domain).inputs
+    floats = [(at, name) for at, name in enumerate(node.input) if name and case.inputs[name].dtype == np.float32]
+    return {
+        name for at, name in floats if formal[min(at, len(formal) - 1)].differentiation_category != NOT_DIFFERENTIABLE
+    }
+
+
+def is_suitable(case):
+    values = [*case.inputs.values(), *case.outputs.values()]
+    return (
+        len(case.model.graph.node) == 1
+        and case.model.graph.node[0].domain == ""
+        and not case.ops & MODAL
+        and all(value.dtype.kind in "biu" or value.dtype == np.float32 for value in values)
+        and all(np.isfinite(value).all() for value in case.outputs.values())
+        and any(value.dtype == np.float32 and value.size for value in case.outputs.values())
+        and any(case.inputs[name].size for name in moving_inputs(case))
+    )
+
+
+def with_loss(case):
+    random, moving, nodes = np.random.default_rng(0), moving_inputs(case), []
+
+    def add(op, *inputs, name=None, **attributes):
+        nodes.append(helper.make_node(op, inputs, [name or f"#{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def constant(value, name=None):
+        return add("Constant", name=name, value=numpy_helper.from_array(np.asarray(value)))
+
+    distance = add("ReduceSum", add("MatMul", "#x", "#weight"), keepdims=0)
+    for name, value in case.inputs.items():
+        wide = value.astype(np.float64) if value.dtype == np.float32 else value
+        if name in moving:
+            add("Add", constant(wide), add("Mul", distance, constant(random.uniform(-1, 1, value.shape))), name=name)
+        else:
+            constant(wide, name)
+    nodes.append(case.model.graph.node[0])
+    total = constant(np.zeros(1))
+    for name, value in case.outputs.items():
+        if value.dtype == np.float32:
+            weighted = add(
+                "Mul", add("Cast", name, to=TensorProto.DOUBLE), constant(random.uniform(-1, 1, value.shape))
+            )
+            total = add("Add", total, add("ReduceSum", weighted, keepdims=0))
+    add("Identity", total, name="#loss")
+    graph = helper.make_graph(
+        nodes,
+        case.name,
+        [helper.make_tensor_value_info("#x", TensorProto.DOUBLE, [1, 2])],
+        [helper.make_tensor_value_info("#loss", TensorProto.DOUBLE, [1])],
+        [numpy_helper.from_array(np.array([[1.0], [0.0]]), "#weight")],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", max(case.model.opset_import[0].version, 9))])
+
+
+def check(case, binary):
+    """Returns `right`, `flat` (both slopes are zero), `undefined` (off its domain), `refused` or `wrong`, and why."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        onnx.save(with_loss(case), folder / "model.onnx")
+
+        def run(distance, *args):
+            np.save(folder / "x.npy", np.array([[distance, 1.0]]))
+            command = [binary, *args, "model.onnx", "--input", "x.npy", "--threads", "1"]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+            return done.returncode, " ".join(done.stderr.split())
+
+        losses = np.zeros((len(STEPS), 2))
+        for at, side in np.ndindex(losses.shape):
+            status, message = run(DISTANCE + (1, -1)[side] * STEPS[at], "run", "--output", "out.npz")
+            if status != 0:
+                return "refused" if status == 1 else "wrong", message
+            losses[at, side] = np.load(folder / "out.npz")["#loss"][0]
+        if not np.isfinite(losses).all():
+            return "undefined", ""
+        slopes = (losses[:, 0] - losses[:, 1]) / (2 * np.array(STEPS))
+        sgd = ["--optimizer", "sgd", "--lr", "1", "--steps", "1"]
+        status, message = run(DISTANCE, "train", "--loss", "output:#loss", *sgd, "--save", "new.onnx")
+        if status != 0:
+            return ("flat" if slopes[0] == 0 else "refused") if status == 1 else "wrong", message
+        (weight,) = (each for each in onnx.load(folder / "new.onnx").graph.initializer if each.name == "#weight")
+        found = -numpy_helper.to_array(weight)[1, 0]
+    if found == 0 and slopes[0] == 0:
+        return "flat", ""
+    is_close = np.isclose(found, slopes, rtol=[1e-5, 2e-3], atol=[1e-7, 2e-4]).any()
+    return ("right", "") if is_close else ("wrong", f"the slope is {found}, but differences give {slopes}")
+
+
+def check_all(cases, binary):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda case: check(case, binary), cases))
+
+
+if __name__ == "__main__":
+    chosen = [case for case in plain_cases() if is_suitable(case) and re.search("".join(sys.argv[1:]), *case.ops)]
+    verdicts = check_all(chosen, Path(os.environ["POPTORCH_BIN"]).resolve())
+    for case, (verdict, reason) in zip(chosen, verdicts, strict=True):
+        if verdict != "right":
+            print(f"{verdict:10}{case.name}: {reason[:250]}")
+    print(dict(Counter(verdict for verdict, _ in verdicts)))
