@@ -3,6 +3,8 @@ use std::path::{Path, PathBuf};
 
 use poptorch_tensor::{DType, TensorError};
 
+use crate::Mismatch;
+
 /// Why a file could not be read or written, or a dataset made.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -12,6 +14,8 @@ pub enum DataError {
     Read { path: PathBuf, problem: FileProblem },
     #[error("cannot write `{}`: {problem}", path.display())]
     Write { path: PathBuf, problem: FileProblem },
+    #[error("`{}` does not fit the model; give the weights of this very model, or rename them:{mismatch}", path.display())]
+    Mismatch { path: PathBuf, mismatch: Box<Mismatch> },
     #[error("the dataset holds no data; give it at least one tensor that is not empty")]
     NoData,
     #[error("two tensors are named `{name}`; give each once")]
@@ -58,6 +62,8 @@ pub enum FileProblem {
     Empty,
     #[error("it is not a NumPy .npy or .npz file; save the data with `numpy.save` or `numpy.savez`")]
     Foreign,
+    #[error("it is not a safetensors file; {cure}")]
+    NotSafetensors { cure: &'static str },
     #[error("it is cut short: the header promises {expected} bytes of data but {found} follow; save or copy it again")]
     Truncated { expected: u64, found: u64 },
     #[error("{extra} bytes follow the array's end; save one array per .npy file, or several with `numpy.savez`")]

@@ -1,4 +1,4 @@
-//! Users' data: NumPy files, whole-or-nothing writes, and datasets in batches.
+//! Users' data: NumPy and safetensors files, whole-or-nothing writes, and datasets in batches.
 //!
 //! This crate knows nothing of models or of what is computed from the data.
 //!
@@ -23,14 +23,18 @@
 mod atomic;
 mod dataset;
 mod error;
+mod matching;
 mod npy;
 mod npz;
 mod read;
+mod safetensors;
 mod shuffle;
 
 pub use atomic::{check_writable, write_atomically};
 pub use dataset::{Batches, Dataset, Order};
 pub use error::{DataError, FileProblem};
+pub use matching::{Mismatch, match_tensors};
 pub use npy::write_npy;
 pub use npz::write_npz;
 pub use read::{Contents, read_tensors};
+pub use safetensors::{read_safetensors, write_safetensors};
