@@ -1,11 +1,14 @@
 //! Which code runs a computation.
 
-use poptorch_primitive::{Computation, CrossEntropy, Fault, Layout, Primitive, Product, Scores, Softmax, SoftmaxKind};
+use poptorch_primitive::{
+    Argsort, Computation, CrossEntropy, Fault, Layout, Primitive, Product, Scan, Scores, Softmax, SoftmaxKind,
+};
 use poptorch_tensor::DType;
 
 use crate::call::Call;
 use crate::conv::ConvKernel;
 use crate::gemm::Gemm;
+use crate::indexed::IndexedKernel;
 use crate::lanes::Routine;
 use crate::map::MapKernel;
 use crate::matmul::MatmulKernel;
@@ -14,7 +17,8 @@ use crate::pool::PoolKernel;
 use crate::random::RandomKernel;
 use crate::reduce::ReduceKernel;
 use crate::simd::Simd;
-use crate::{Cpu, float_check, softmax};
+use crate::words::WordKernel;
+use crate::{Cpu, float_check, lines, softmax};
 
 /// The tuned kernels.
 #[derive(Debug)]
@@ -29,6 +33,11 @@ pub(crate) enum Code {
     CrossEntropy(CrossEntropy),
     Random(RandomKernel),
     FloatCheck,
+    Words(WordKernel),
+    Indexed(IndexedKernel),
+    Iota,
+    Scan(Scan),
+    Argsort(Argsort),
 }
 
 impl Code {
@@ -37,9 +46,20 @@ impl Code {
         if computation.operands().iter().any(|operand| operand.shape.rank() > MAX_RANK) {
             return None;
         }
+        let indexed = || IndexedKernel::new(computation.primitive(), layouts).map(Self::Indexed);
         Some(match computation.primitive() {
-            Primitive::Map(map) => Self::Map(MapKernel::new(map, layouts)?),
-            Primitive::Reduce(reduce) => Self::Reduce(ReduceKernel::new(reduce, layouts)?),
+            Primitive::Map(map) => MapKernel::new(map, layouts)
+                .map(Self::Map)
+                .or_else(indexed)
+                .or_else(|| WordKernel::map(&map.expr, layouts).map(Self::Words))?,
+            Primitive::Reduce(reduce) => ReduceKernel::new(reduce, layouts)
+                .map(Self::Reduce)
+                .or_else(|| WordKernel::reduce(reduce, layouts).map(Self::Words))?,
+            Primitive::Gather(_) | Primitive::GatherElements(_) | Primitive::BitCast(_) => indexed()?,
+            Primitive::Scatter(_) | Primitive::ScatterAdd(_) => indexed()?,
+            Primitive::Iota(_) => Self::Iota,
+            Primitive::Scan(scan) => Self::Scan(scan.clone()),
+            Primitive::Argsort(sort) => Self::Argsort(sort.clone()),
             Primitive::Random(random) => Self::Random(RandomKernel::new(random)?),
             Primitive::FloatCheck(_) if float_check::supports(computation.operands()) => Self::FloatCheck,
             _ if computation.operands()[0].dtype != DType::F32 => return None,
@@ -70,6 +90,9 @@ impl Code {
             Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
             Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
+            Self::Words(words) => words.scratch_bytes(),
+            Self::Argsort(sort) => lines::argsort_scratch_bytes(computation.inputs()[0].shape[sort.axis]),
+            Self::Indexed(_) | Self::Iota | Self::Scan(_) => 0,
         }
     }
 
@@ -85,6 +108,11 @@ impl Code {
             Self::CrossEntropy(loss) => softmax::cross_entropy(simd, loss, call)?,
             Self::Random(random) => random.run(simd, call),
             Self::FloatCheck => float_check::run(call)?,
+            Self::Words(words) => words.run(simd, call)?,
+            Self::Indexed(indexed) => indexed.run(call)?,
+            Self::Iota => lines::iota(call),
+            Self::Scan(scan) => lines::scan(scan, call),
+            Self::Argsort(sort) => lines::argsort(sort, call),
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! A [`Kernel`] binds a computation and its operands' layouts to code for one [`Cpu`], and then runs any block of it,
 //! touching only the block's regions of the operands. Except in a `Reduce`, the bits of a result never depend on how the
-//! parallel axes are cut. What has no tuned code, such as `f64`, runs as the primitive's plain loops. This
+//! parallel axes are cut. What has no tuned code, such as a product of `f64`, runs as the primitive's plain loops. This
 //! crate knows nothing of graphs or threads.
 //!
 //! ```
@@ -28,8 +28,10 @@ mod cpu;
 mod float_check;
 mod gemm;
 mod half;
+mod indexed;
 mod kernel;
 mod lanes;
+mod lines;
 mod map;
 mod matmul;
 mod nest;
@@ -41,6 +43,7 @@ mod scratch;
 mod simd;
 mod small;
 mod softmax;
+mod words;
 
 pub use cpu::{Cpu, InstructionSet};
 pub use kernel::{Kernel, KernelError};

@@ -56,6 +56,7 @@ pub(crate) fn choose(computation: &Computation, operands: &[Operand], parts: usi
             let weight = match primitive {
                 Primitive::Map(map) if map.expr.fits_f32_lanes() => map.expr.nodes().len().div_ceil(6),
                 Primitive::Pool(pool) => pool.windows.iter().map(|window| window.size).fold(1, usize::saturating_mul),
+                Primitive::Argsort(sort) => 4 * operands[0].layout.shape()[sort.axis] / sort.count.max(1),
                 _ => 2,
             };
             outermost = operands[operands.len() - 1].layout.order().to_vec();

@@ -59,6 +59,7 @@ pub(crate) fn check_floats(graph: &Graph) -> Result<Graph, GraphError> {
 /// Whether it can give a value that none of its operands holds.
 fn computes(primitive: &Primitive) -> bool {
     !matches!(primitive, Primitive::View(_) | Primitive::Assemble(_) | Primitive::Gather(_) | Primitive::Random(_))
+        && !matches!(primitive, Primitive::GatherElements(_) | Primitive::BitCast(_))
 }
 
 /// The greatest magnitude of `operands` at each position, which is NaN where any of them is.

@@ -2,8 +2,9 @@ use poptorch_tensor::{Scalar, Tensor, TensorType};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Assemble, Call, Contraction, CrossEntropy, Fault, FloatCheck, Gather, Layout, Map, Pool, PoolGrad, PrimitiveError,
-    Random, Reduce, Reduction, Region, ScatterAdd, Softmax, View,
+    Argsort, Assemble, BitCast, Call, Contraction, CrossEntropy, Fault, FloatCheck, Gather, GatherElements, Iota,
+    Layout, Map, Pool, PoolGrad, PrimitiveError, Random, Reduce, Reduction, Region, Scan, Scatter, ScatterAdd, Softmax,
+    View,
 };
 
 macro_rules! primitives {
@@ -53,6 +54,12 @@ primitives! {
     "call" Call,
     "random" Random,
     "float_check" FloatCheck,
+    "iota" Iota,
+    "scan" Scan,
+    "argsort" Argsort,
+    "gather_elements" GatherElements,
+    "scatter" Scatter,
+    "bit_cast" BitCast,
 }
 
 /// What each primitive defines. Operands are numbered inputs first, then outputs.

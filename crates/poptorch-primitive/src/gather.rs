@@ -112,7 +112,8 @@ fn check_indices(data: &Shape, axis: usize, indices: &TensorType) -> Result<(), 
     check_rank("the indices", &indices.shape, 1)
 }
 
-fn resolve(index: Scalar, size: usize) -> Result<usize, Fault> {
+/// The position that `index` names in an axis of this `size`.
+pub(crate) fn resolve(index: Scalar, size: usize) -> Result<usize, Fault> {
     let index = index.to_i128();
     let position = if index < 0 { index + size as i128 } else { index };
     usize::try_from(position).ok().filter(|&position| position < size).ok_or(Fault::Index { index, size })

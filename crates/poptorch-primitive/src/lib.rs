@@ -18,38 +18,48 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod argsort;
 mod assemble;
+mod bit_cast;
 mod call;
 mod computation;
 mod contraction;
 mod conv;
+mod elements;
 mod error;
 mod expr;
 mod float_check;
 mod gather;
+mod iota;
 mod layout;
 mod map;
 mod pool;
 mod random;
 mod region;
+mod scan;
 mod softmax;
 mod view;
 mod window;
 
+pub use argsort::{Argsort, Order};
 pub use assemble::Assemble;
+pub use bit_cast::BitCast;
 pub use call::{Call, CallError, Function};
 pub use computation::{Axis, AxisKind, Computation, Elements, Primitive};
 pub use contraction::{Contraction, Product};
 pub use conv::Conv;
+pub use elements::{Combine, GatherElements, Scatter};
 pub use error::{Fault, PrimitiveError};
 pub use expr::{BinaryOp, Expr, ExprNode, Term, UnaryOp};
 pub use float_check::FloatCheck;
 pub use gather::{Gather, ScatterAdd};
+pub use iota::Iota;
 pub use layout::Layout;
 pub use map::{Map, Reduce, Reduction};
 pub use pool::{Pool, PoolGrad, Pooling};
 pub use random::{Distribution, Draws, Random};
 pub use region::Region;
+pub use scan::{Scan, ScanKind};
 pub use softmax::{CrossEntropy, Scores, Softmax, SoftmaxKind};
 pub use view::{Span, View};
 pub use window::{Rounding, Window};

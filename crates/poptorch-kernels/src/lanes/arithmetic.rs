@@ -25,6 +25,12 @@ pub(super) enum Operation {
     Erf,
     Floor,
     Binade,
+    Sin,
+    Cos,
+    Round,
+    /// Any other function of one value, by its plain definition on each lane.
+    Plain(UnaryOp),
+    Rem,
     RoundToF16,
     RoundToBf16,
     Not,
@@ -55,8 +61,8 @@ pub(super) enum Operation {
 }
 
 impl Operation {
-    pub(super) fn of_unary(op: UnaryOp) -> Option<Self> {
-        Some(match op {
+    pub(super) fn of_unary(op: UnaryOp) -> Self {
+        match op {
             UnaryOp::Neg => Self::Neg,
             UnaryOp::Abs => Self::Abs,
             UnaryOp::Sqrt => Self::Sqrt,
@@ -69,8 +75,11 @@ impl Operation {
             UnaryOp::Floor => Self::Floor,
             UnaryOp::Binade => Self::Binade,
             UnaryOp::Not => Self::Not,
-            _ => return None,
-        })
+            UnaryOp::Sin => Self::Sin,
+            UnaryOp::Cos => Self::Cos,
+            UnaryOp::Round => Self::Round,
+            other => Self::Plain(other),
+        }
     }
 
     pub(super) fn of_binary(op: BinaryOp) -> Option<Self> {
@@ -80,6 +89,7 @@ impl Operation {
             BinaryOp::Mul | BinaryOp::And => Self::Mul,
             BinaryOp::Div => Self::Div,
             BinaryOp::Pow => Self::Pow,
+            BinaryOp::Rem => Self::Rem,
             BinaryOp::Max | BinaryOp::Or => Self::Max,
             BinaryOp::Min => Self::Min,
             BinaryOp::Less => Self::Less,
@@ -250,6 +260,17 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Binade => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::binade(x))),
                 Operation::RoundToF16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_f16(x))),
                 Operation::RoundToBf16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_bf16(x))),
+                Operation::Sin => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.sin())),
+                Operation::Cos => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.cos())),
+                Operation::Round => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.round_ties_even())),
+                Operation::Plain(op) => {
+                    each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| op.apply(f64::from(x).into()).to_f64() as f32));
+                }
+                Operation::Rem => each!(|x, at| {
+                    // SAFETY: promised to `run`.
+                    let divisors = unsafe { simd.load(a.add(at * S::LANES)) };
+                    math::lane_by_lane(simd, x, divisors, |x, divisor| x % divisor)
+                }),
                 Operation::Pow => each!(|x, at| {
                     // SAFETY: promised to `run`.
                     let exponents = unsafe { simd.load(a.add(at * S::LANES)) };

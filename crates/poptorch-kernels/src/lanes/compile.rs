@@ -135,7 +135,7 @@ fn translate(nodes: &[(ExprNode, DType)]) -> Option<Vec<Instruction>> {
     for (result, &(node, dtype)) in nodes.iter().enumerate() {
         let operation = match node {
             ExprNode::Constant(_) | ExprNode::Arg(_) => continue,
-            ExprNode::Unary(op, _) => Operation::of_unary(op)?,
+            ExprNode::Unary(op, _) => Operation::of_unary(op),
             ExprNode::Binary(op, ..) => Operation::of_binary(op)?,
             ExprNode::Select(..) => Operation::Select,
             ExprNode::Cast(_) if dtype == DType::Bool => Operation::IsNotZero,

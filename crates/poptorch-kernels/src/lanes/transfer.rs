@@ -90,6 +90,11 @@ impl Place {
                 DType::F16 => self.widen(row, values, half::from_f16),
                 DType::BF16 => self.widen(row, values, half::from_bf16),
                 DType::F64 => self.widen(row, values, |x: f64| x as f32),
+                DType::I8 => self.widen(row, values, |x: i8| f32::from(x)),
+                DType::U16 => self.widen(row, values, |x: u16| f32::from(x)),
+                DType::I16 => self.widen(row, values, |x: i16| f32::from(x)),
+                DType::I32 => self.widen(row, values, |x: i32| x as f32),
+                DType::I64 => self.widen(row, values, |x: i64| x as f64 as f32),
                 dtype => (0..).zip(values.iter_mut()).for_each(|(column, value)| {
                     let from = from.offset(column * self.column_stride * size as isize);
                     *value = DType::F32.cast(dtype.read(std::slice::from_raw_parts(from, size))).to_f64() as f32;

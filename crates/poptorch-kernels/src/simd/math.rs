@@ -84,7 +84,7 @@ pub(crate) fn lanes<S: Simd>(simd: S, x: S::Vector) -> [f32; MAX_LANES] {
 
 /// A scalar function on each lane.
 #[inline(always)]
-pub(crate) fn lane_by_lane<S: Simd>(simd: S, a: S::Vector, b: S::Vector, f: fn(f32, f32) -> f32) -> S::Vector {
+pub(crate) fn lane_by_lane<S: Simd>(simd: S, a: S::Vector, b: S::Vector, f: impl Fn(f32, f32) -> f32) -> S::Vector {
     let (mut a, b) = (lanes(simd, a), lanes(simd, b));
     (0..S::LANES).for_each(|lane| a[lane] = f(a[lane], b[lane]));
     // SAFETY: no vector is wider than the array.

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use poptorch_tensor::{DType, Scalar};
 
-use crate::error::check_float;
+use crate::error::{check_float, check_integer};
 use crate::{Fault, PrimitiveError};
 
 macro_rules! functions {
@@ -45,6 +45,19 @@ functions! {
         Floor "floor" "The greatest whole number not above `x`.",
         Binade "binade" "The greatest power of two not above `|x|`; 0 for 0, and infinity if `x` is not finite.",
         Not "not" "The opposite of a boolean.",
+        Sin "sin" "The sine.",
+        Cos "cos" "The cosine.",
+        Tan "tan" "The tangent.",
+        Asin "asin" "The inverse sine.",
+        Acos "acos" "The inverse cosine.",
+        Atan "atan" "The inverse tangent.",
+        Sinh "sinh" "The hyperbolic sine.",
+        Cosh "cosh" "The hyperbolic cosine.",
+        Asinh "asinh" "The inverse hyperbolic sine.",
+        Acosh "acosh" "The inverse hyperbolic cosine.",
+        Atanh "atanh" "The inverse hyperbolic tangent.",
+        Round "round" "The nearest whole number, and of two the even one.",
+        BitNot "bit_not" "An integer with every bit flipped.",
     }
 }
 
@@ -63,6 +76,12 @@ functions! {
         Equal "eq" "`a == b`.",
         And "and" "Whether both booleans are true.",
         Or "or" "Whether either boolean is true.",
+        Rem "rem" "What is left of `a` after dividing by `b` and rounding towards zero. It has the sign of `a`.",
+        BitAnd "bit_and" "The bits that both integers have.",
+        BitOr "bit_or" "The bits that either integer has.",
+        BitXor "bit_xor" "The bits that just one of the integers has.",
+        ShiftLeft "shl" "`a` moved up by `b` bits. A negative `b` moves all of them out.",
+        ShiftRight "shr" "`a` moved down by `b` bits, keeping its sign. A negative `b` moves all of them out.",
     }
 }
 
@@ -70,6 +89,7 @@ impl UnaryOp {
     pub(crate) fn result_type(self, operand: DType) -> Result<DType, PrimitiveError> {
         match self {
             Self::Not => check_boolean(operand)?,
+            Self::BitNot => check_integer("the operand", operand)?,
             Self::Neg | Self::Abs => check_number(operand)?,
             _ => check_float("the operand", operand)?,
         }
@@ -94,6 +114,20 @@ impl UnaryOp {
             (Self::Floor, _) => float.floor().into(),
             (Self::Binade, _) => f64::from_bits(float.to_bits() & f64::INFINITY.to_bits()).into(),
             (Self::Not, _) => (!x.is_true()).into(),
+            (Self::Sin, _) => float.sin().into(),
+            (Self::Cos, _) => float.cos().into(),
+            (Self::Tan, _) => float.tan().into(),
+            (Self::Asin, _) => float.asin().into(),
+            (Self::Acos, _) => float.acos().into(),
+            (Self::Atan, _) => float.atan().into(),
+            (Self::Sinh, _) => float.sinh().into(),
+            (Self::Cosh, _) => float.cosh().into(),
+            (Self::Asinh, _) => libm::asinh(float).into(),
+            // That function does not check its domain.
+            (Self::Acosh, _) => if float < 1.0 { f64::NAN } else { libm::acosh(float) }.into(),
+            (Self::Atanh, _) => libm::atanh(float).into(),
+            (Self::Round, _) => float.round_ties_even().into(),
+            (Self::BitNot, _) => Scalar::Int(!x.to_i128()),
         }
     }
 }
@@ -104,6 +138,9 @@ impl BinaryOp {
             Self::Less | Self::LessEqual | Self::Equal => return Ok(DType::Bool),
             Self::And | Self::Or => check_boolean(operands)?,
             Self::Max | Self::Min => {}
+            Self::BitAnd | Self::BitOr | Self::BitXor | Self::ShiftLeft | Self::ShiftRight => {
+                check_integer("the operand", operands)?;
+            }
             _ => check_number(operands)?,
         }
         Ok(operands)
@@ -115,7 +152,7 @@ impl BinaryOp {
             Self::Add => add(a, b),
             Self::Sub => either(a, b, i128::wrapping_sub, |a, b| a - b),
             Self::Mul => multiply(a, b),
-            Self::Div if b == Scalar::Int(0) => return Err(Fault::DivisionByZero),
+            Self::Div | Self::Rem if b == Scalar::Int(0) => return Err(Fault::DivisionByZero),
             Self::Div => either(a, b, i128::wrapping_div, |a, b| a / b),
             Self::Pow if a == Scalar::Int(0) && b.to_i128() < 0 => return Err(Fault::DivisionByZero),
             Self::Pow => either(a, b, integer_power, f64::powf),
@@ -126,6 +163,12 @@ impl BinaryOp {
             Self::Equal => a.compare(b).is_some_and(Ordering::is_eq).into(),
             Self::And => (a.is_true() && b.is_true()).into(),
             Self::Or => (a.is_true() || b.is_true()).into(),
+            Self::Rem => either(a, b, i128::wrapping_rem, |a, b| a % b),
+            Self::BitAnd => Scalar::Int(a.to_i128() & b.to_i128()),
+            Self::BitOr => Scalar::Int(a.to_i128() | b.to_i128()),
+            Self::BitXor => Scalar::Int(a.to_i128() ^ b.to_i128()),
+            Self::ShiftLeft => Scalar::Int(a.to_i128() << distance(b)),
+            Self::ShiftRight => Scalar::Int(a.to_i128() >> distance(b)),
         })
     }
 }
@@ -143,6 +186,11 @@ fn either(a: Scalar, b: Scalar, integers: fn(i128, i128) -> i128, floats: fn(f64
         (Scalar::Int(a), Scalar::Int(b)) => Scalar::Int(integers(a, b)),
         _ => Scalar::Float(floats(a.to_f64(), b.to_f64())),
     }
+}
+
+/// A shift by 64 leaves nothing of any type.
+fn distance(bits: Scalar) -> u32 {
+    u32::try_from(bits.to_i128()).map_or(u64::BITS, |bits| bits.min(u64::BITS))
 }
 
 fn integer_power(base: i128, exponent: i128) -> i128 {

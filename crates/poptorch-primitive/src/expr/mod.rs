@@ -149,8 +149,9 @@ impl Expr {
     }
 
     pub(crate) fn can_fault(&self) -> bool {
-        let divides = |node: &ExprNode| matches!(node, ExprNode::Binary(BinaryOp::Div | BinaryOp::Pow, ..));
-        self.nodes.iter().any(|(node, dtype)| dtype.is_integer() && divides(node))
+        use BinaryOp::{Div, Pow, Rem};
+        let can_fail = |node: &ExprNode| matches!(node, ExprNode::Binary(Div | Pow | Rem, ..));
+        self.nodes.iter().any(|(node, dtype)| dtype.is_integer() && can_fail(node))
     }
 
     /// Fills `values` with the value of each node, each rounded to its type.

@@ -79,7 +79,7 @@ macro_rules! shorthands {
 }
 
 shorthands! {
-    unary: neg Neg, abs Abs, sqrt Sqrt, exp Exp, log Log, tanh Tanh, erf Erf;
+    unary: neg Neg, abs Abs, sqrt Sqrt, exp Exp, log Log, tanh Tanh, erf Erf, sin Sin, cos Cos;
     binary: pow Pow, max Max, min Min, less Less, less_equal LessEqual, equal Equal, and And, or Or
 }
 

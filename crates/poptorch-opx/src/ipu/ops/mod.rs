@@ -1,5 +1,6 @@
 //! The [`Opx`] of every primitive but products, views, assembling and calls.
 
+mod boxed;
 mod elementwise;
 mod follow;
 mod gather;
@@ -33,6 +34,8 @@ pub(super) fn opx_for(primitive: &Primitive) -> Option<&'static dyn Opx> {
         Primitive::ScatterAdd(_) => &gather::ScatterAddOpx,
         Primitive::Pool(_) | Primitive::PoolGrad(_) => &pool::PoolOpx,
         Primitive::Softmax(_) | Primitive::CrossEntropy(_) => &softmax::SoftmaxOpx,
+        Primitive::Iota(_) | Primitive::Scan(_) | Primitive::Argsort(_) | Primitive::BitCast(_) => &boxed::BoxedOpx,
+        Primitive::GatherElements(_) | Primitive::Scatter(_) => &boxed::BoxedOpx,
         _ => return None,
     })
 }

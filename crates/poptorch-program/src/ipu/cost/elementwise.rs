@@ -55,6 +55,12 @@ impl Lanes {
             UnaryOp::Log1p => self.unary(UnaryOp::Log) + self.binary(BinaryOp::Add),
             UnaryOp::Expm1 => self.unary(UnaryOp::Exp) + self.binary(BinaryOp::Add),
             UnaryOp::Erf => self.pick(41.0, 13.0),
+            // A tile has no instruction for these. They are estimated as polynomials like the error function's.
+            UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Tan | UnaryOp::Asin | UnaryOp::Acos | UnaryOp::Atan => {
+                self.unary(UnaryOp::Erf)
+            }
+            UnaryOp::Sinh | UnaryOp::Cosh => 2.0 * (self.unary(UnaryOp::Exp) + self.binary(BinaryOp::Add)),
+            UnaryOp::Asinh | UnaryOp::Acosh | UnaryOp::Atanh => self.unary(UnaryOp::Log1p) + self.unary(UnaryOp::Sqrt),
             _ => self.pick(1.0, 2.0 / 4.0),
         }
     }
@@ -62,6 +68,7 @@ impl Lanes {
     pub(super) fn binary(self, op: BinaryOp) -> f64 {
         match op {
             BinaryOp::Div => self.pick(10.0 / 2.0, 21.0 / 4.0),
+            BinaryOp::Rem => self.binary(BinaryOp::Div) + 2.0 * self.binary(BinaryOp::Add),
             BinaryOp::Pow => self.pick(312.0, 325.0),
             BinaryOp::Max | BinaryOp::Min => self.pick(3.0 / 2.0, 1.0),
             _ => self.pick(3.0 / 2.0, 3.0 / 4.0),

@@ -1,6 +1,8 @@
 //! The time of one vertex of each primitive.
 
-use poptorch_primitive::{BinaryOp, Distribution, Expr, ExprNode, Pool, Primitive, Reduce, Region, UnaryOp};
+use poptorch_primitive::{
+    AxisKind, BinaryOp, Distribution, Expr, ExprNode, Pool, Primitive, Reduce, Region, ScanKind, UnaryOp,
+};
 use poptorch_tensor::DType;
 
 use super::elementwise::{CAST_SLOTS, Lanes, Slots, cast_cycles, copy_cycles, loop_cycles};
@@ -37,6 +39,15 @@ pub fn block_cycles(target: &IpuTarget, blocks: &Blocks, stored: &[DType], block
             let slots = Slots { each: add, once: 8.0 * lines.div_ceil(target.workers) as f64 };
             vertex.copy(1) + loop_cycles(target, lanes, updates.elements(), slots)
         }
+        Primitive::GatherElements(_) => vertex.copy(elements),
+        Primitive::Scatter(_) => vertex.copy(1 + vertex.region(1).elements()) + vertex.in_lines(1, add),
+        Primitive::Scan(scan) if scan.kind == ScanKind::LogSumExp => {
+            vertex.in_lines(0, max + add + lanes.unary(UnaryOp::Exp) + lanes.unary(UnaryOp::Log1p))
+        }
+        Primitive::Scan(_) => vertex.in_lines(0, add),
+        // Each value passes through a heap of those that are kept.
+        Primitive::Argsort(sort) => vertex.in_lines(0, 2.0 * max * f64::from(1 + sort.count.ilog2())),
+        Primitive::Iota(_) => each(add),
         Primitive::Pool(pool) => each(taps(pool) * max),
         Primitive::PoolGrad(grad) => {
             let windows: f64 =
@@ -81,7 +92,7 @@ pub fn flops(blocks: &Blocks) -> u64 {
             };
             2.0 * terms + results * operations(&contraction.epilogue)
         }
-        Primitive::ScatterAdd(_) => elements(0),
+        Primitive::ScatterAdd(_) | Primitive::Scan(_) => elements(0),
         Primitive::Pool(pool) => space * taps(pool),
         Primitive::PoolGrad(_) => space,
         Primitive::Softmax(_) | Primitive::CrossEntropy(_) => 5.0 * space,
@@ -150,6 +161,15 @@ impl Costed<'_> {
         let outputs = self.blocks.inputs().len()..self.stored.len();
         let bytes = outputs.map(|output| self.region(output).elements() * self.stored[output].size()).sum();
         copy_cycles(self.target, bytes, pieces)
+    }
+
+    /// Work that takes the elements of `operand` one at a time, with a worker for each line along the whole axis.
+    fn in_lines(&self, operand: usize, slots_in_a_vector: f64) -> f64 {
+        let (space, workers) = (self.blocks.computation.space(), self.target.workers);
+        let cut = self.block.iter().zip(space).filter(|(_, axis)| axis.kind == AxisKind::Parallel);
+        let lines: usize = cut.map(|(range, _)| range.len()).product();
+        let elements = lines.next_multiple_of(workers) * (self.region(operand).elements() / lines);
+        loop_cycles(self.target, self.floats(), elements, Slots { each: 2.0 * slots_in_a_vector, once: 0.0 })
     }
 
     /// Finishing the two reductions of each line along `axis`, and dividing.
