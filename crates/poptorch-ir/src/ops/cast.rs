@@ -1,12 +1,12 @@
 //! Elementwise ops whose operands and results may differ in type.
 
-use poptorch_primitive::Term;
+use poptorch_primitive::{self as primitive, Term};
 use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};
 use crate::emit::{Emitted, Emitter, exactly};
-use crate::{Builder, GraphError, TensorId};
+use crate::{Builder, GraphError, OpError, TensorId};
 
 impl Builder {
     /// `x` converted to `dtype`, as by [`DType::cast`].
@@ -17,6 +17,11 @@ impl Builder {
     /// `x` converted to the element type of `like`.
     pub fn cast_like(&mut self, x: TensorId, like: TensorId) -> Result<TensorId, GraphError> {
         self.apply(CastLike {}, &[x, like])
+    }
+
+    /// The bits of each element of `x` read as `dtype`, which has the same size.
+    pub fn bit_cast(&mut self, x: TensorId, dtype: DType) -> Result<TensorId, GraphError> {
+        self.apply(BitCast { to: dtype }, &[x])
     }
 
     /// `base` to the power `exponent`, in the type of `base`.
@@ -32,7 +37,7 @@ fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Cast {
-    to: DType,
+    pub(crate) to: DType,
 }
 
 impl Rules for Cast {
@@ -58,6 +63,23 @@ impl Rules for CastLike {
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         (at.input == 0).then(|| cast(cx, at.dy, cx.dtype(at.x()))).transpose()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct BitCast {
+    to: DType,
+}
+
+impl Rules for BitCast {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let [x] = exactly(inputs)?;
+        if cx.dtype(x) == self.to { one(Ok(x)) } else { cx.primitive(primitive::BitCast::new(self.to), &[x]) }
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        if cx.dtype(at.x()) == self.to { Ok(Some(at.dy)) } else { Err(OpError::NoGradient) }
     }
 }
 

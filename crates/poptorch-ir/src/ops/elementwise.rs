@@ -3,7 +3,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use poptorch_primitive::{PrimitiveError, Term, UnaryOp};
+use poptorch_primitive::{BinaryOp, PrimitiveError, Term, UnaryOp};
 use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
@@ -83,6 +83,22 @@ elementwise! { y, dy;
     Mul mul(a, b) => a * b, [dy * &b, dy * &a];
     /// `a / b`. Integers round towards zero.
     Div div(a, b) => a / b, [dy / &b, dy.neg() * y / &b];
+    /// What is left of `a` after a division that rounds towards zero. It has the sign of `a`, like C's `fmod`.
+    Remainder remainder(a, b) => a.binary(BinaryOp::Rem, b), [dy.clone(), dy * turns(y, &a, &b)];
+    /// What is left of `a` after a division that rounds down. It has the sign of `b`, like Python's `%`.
+    Modulo modulo(a, b) => modulo(&a, &b), [dy.clone(), dy * turns(y, &a, &b)];
+    /// The bits that both integers have.
+    BitwiseAnd bitwise_and(a, b) => a.binary(BinaryOp::BitAnd, b), [];
+    /// The bits that either integer has.
+    BitwiseOr bitwise_or(a, b) => a.binary(BinaryOp::BitOr, b), [];
+    /// The bits that just one of the integers has.
+    BitwiseXor bitwise_xor(a, b) => a.binary(BinaryOp::BitXor, b), [];
+    /// An integer with every bit flipped.
+    BitwiseNot bitwise_not(x) => x.unary(UnaryOp::BitNot), [];
+    /// The integer `x` moved up by so many `bits`. A negative number moves all of them out.
+    ShiftLeft shift_left(x, bits) => x.binary(BinaryOp::ShiftLeft, bits), [];
+    /// The integer `x` moved down by so many `bits`, keeping its sign. A negative number moves all of them out.
+    ShiftRight shift_right(x, bits) => x.binary(BinaryOp::ShiftRight, bits), [];
     /// The greater of `a` and `b`. On a tie they share the gradient.
     Max max(a, b) => a.max(b), [share(dy, &a, &b), share(dy, &b, &a)];
     /// The lesser of `a` and `b`. On a tie they share the gradient.
@@ -129,6 +145,36 @@ elementwise! { y, dy;
     Floor floor(x) => x.unary(UnaryOp::Floor), [];
     /// The least whole number not below `x`.
     Ceil ceil(x) => x.neg().unary(UnaryOp::Floor).neg(), [];
+    /// The nearest whole number, and of two the even one.
+    Round round(x) => x.unary(UnaryOp::Round), [];
+    /// -1 where `x` is negative, 1 where it is positive, and else `x`.
+    Sign sign(x) => x.less(0.0).select(-1.0, positive(&x).select(1.0, &x)), [];
+    /// `log(1 + x)`, exact for small `x`.
+    Log1p log1p(x) => x.unary(UnaryOp::Log1p), [dy / (x + 1.0)];
+    /// `exp(x) - 1`, exact for small `x`.
+    Expm1 expm1(x) => x.unary(UnaryOp::Expm1), [dy * x.exp()];
+    /// The sine.
+    Sin sin(x) => x.sin(), [dy * x.cos()];
+    /// The cosine.
+    Cos cos(x) => x.cos(), [dy.neg() * x.sin()];
+    /// The tangent.
+    Tan tan(x) => x.unary(UnaryOp::Tan), [dy * (y * y + 1.0)];
+    /// The inverse sine.
+    Asin asin(x) => x.unary(UnaryOp::Asin), [dy / one_minus_square(&x).sqrt()];
+    /// The inverse cosine.
+    Acos acos(x) => x.unary(UnaryOp::Acos), [dy.neg() / one_minus_square(&x).sqrt()];
+    /// The inverse tangent.
+    Atan atan(x) => x.unary(UnaryOp::Atan), [dy / (&x * &x + 1.0)];
+    /// The hyperbolic sine.
+    Sinh sinh(x) => x.unary(UnaryOp::Sinh), [dy * x.unary(UnaryOp::Cosh)];
+    /// The hyperbolic cosine.
+    Cosh cosh(x) => x.unary(UnaryOp::Cosh), [dy * x.unary(UnaryOp::Sinh)];
+    /// The inverse hyperbolic sine.
+    Asinh asinh(x) => x.unary(UnaryOp::Asinh), [dy / (&x * &x + 1.0).sqrt()];
+    /// The inverse hyperbolic cosine.
+    Acosh acosh(x) => x.unary(UnaryOp::Acosh), [dy / ((&x - 1.0) * (&x + 1.0)).sqrt()];
+    /// The inverse hyperbolic tangent.
+    Atanh atanh(x) => x.unary(UnaryOp::Atanh), [dy / one_minus_square(&x)];
     /// The hyperbolic tangent.
     Tanh tanh(x) => x.tanh(), [dy * (1.0 - y * y)];
     /// `1 / (1 + exp(-x))`.
@@ -201,6 +247,22 @@ fn positive(x: &Term) -> Term {
 /// The part of `dy` that goes to `a` if the greater of `a` and `b` was chosen.
 fn share(dy: &Term, a: &Term, b: &Term) -> Term {
     a.less(b).select(0.0, a.equal(b).select(dy * 0.5, dy))
+}
+
+fn modulo(a: &Term, b: &Term) -> Term {
+    let (rest, is_down) = (a.binary(BinaryOp::Rem, b), b.less(0.0));
+    let moved = rest.less(0.0).equal(&is_down).select(&rest, &rest + b);
+    rest.equal(0.0).select(is_down.select(-0.0, rest.abs()), moved)
+}
+
+/// How many times `b` was added to `a` to leave `rest`.
+fn turns(rest: &Term, a: &Term, b: &Term) -> Term {
+    ((rest - a) / b).unary(UnaryOp::Round)
+}
+
+/// As a product it keeps its precision near 1.
+fn one_minus_square(x: &Term) -> Term {
+    (1.0 - x.clone()) * (x + 1.0)
 }
 
 pub(super) fn times_sign(dy: &Term, x: &Term) -> Term {

@@ -1,5 +1,6 @@
 //! Ops on `f16` and `bf16` work in `f32` and round once, at their results, as PyTorch's do on a CPU.
 
+use poptorch_primitive::Combine;
 use poptorch_tensor::{DType, Tensor};
 
 use super::{Backward, Expansion, Gradient, Kind};
@@ -23,7 +24,8 @@ impl Op {
     /// The gradient for one input, by primitives.
     pub(crate) fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         // A gather only moves values, but its gradient adds them up.
-        let computes = self.computes() || matches!(self.0, Kind::Gather(_));
+        let computes =
+            self.computes() || matches!(self.0, Kind::Gather(_) | Kind::GatherElements(_) | Kind::ScatterElements(_));
         let Some(narrow) = narrow_type(cx, at.inputs).filter(|_| computes) else {
             return self.rules().gradient(cx, at);
         };
@@ -35,11 +37,15 @@ impl Op {
 
     /// Whether it does arithmetic on its operands.
     fn computes(&self) -> bool {
+        if let Kind::ScatterElements(scatter) = &self.0 {
+            return matches!(scatter.combine, Combine::Add | Combine::Mul);
+        }
         matches!(
             self.0,
             Kind::BatchNorm(_)
                 | Kind::BatchNormTraining(_)
                 | Kind::ClassLoss(_)
+                | Kind::ClassLosses(_)
                 | Kind::Conv(_)
                 | Kind::Elementwise(_)
                 | Kind::Gemm(_)
@@ -49,6 +55,7 @@ impl Op {
                 | Kind::Pow(_)
                 | Kind::Prelu(_)
                 | Kind::Reduce(_)
+                | Kind::Scan(_)
                 | Kind::Softmax(_)
                 | Kind::ValueLoss(_)
         )

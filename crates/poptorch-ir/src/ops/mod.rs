@@ -2,35 +2,51 @@
 //!
 //! An op has no separate shape rule: its outputs' types are those of its expansion, so the two cannot disagree.
 
+mod attention;
 mod cast;
+mod codes;
 mod conv;
+mod einsum;
+mod elements;
 mod elementwise;
 mod fill;
 mod half;
 mod index;
+mod layer_norm;
+mod log_sum_exp;
 mod loss;
 mod matmul;
 mod norm;
+mod patterns;
 mod pool;
 mod prelu;
 mod random;
+mod recurrent;
 mod reduce;
+mod scan;
+mod slices;
 mod sliding;
 mod softmax;
+mod sort;
 mod unfold;
 mod view;
+mod weighted_loss;
 
 use poptorch_tensor::TensorType;
 use serde::{Deserialize, Serialize};
 
+pub use attention::{Attention, ScoreStage};
 pub use conv::Conv;
+pub use layer_norm::LayerNorm;
 pub use matmul::Gemm;
 pub use norm::{BatchNorm, RunningVariance};
 pub use pool::Pool;
 pub use random::RANDOM_STATE;
+pub use recurrent::{Activation, Recurrent, RecurrentOperands};
 pub use reduce::ReducedAxes;
 pub use sliding::Padding;
 pub use view::ZeroSize;
+pub use weighted_loss::LossSettings;
 
 use crate::calls::{control, custom, host};
 use crate::compose::{self, Composite};
@@ -83,42 +99,66 @@ macro_rules! ops {
 }
 
 ops! {
+    "arg_extreme" sort::ArgExtreme,
+    "argsort" sort::Argsort,
+    "attention" attention::Attention,
     "batch_norm" norm::BatchNorm,
     "batch_norm_training" norm::BatchNormTraining,
+    "bit_cast" cast::BitCast,
     "cast" cast::Cast,
     "cast_like" cast::CastLike,
     "class_loss" loss::ClassLoss,
+    "class_losses" loss::ClassLosses,
+    "codes" codes::Codes,
     "concat" index::Concat,
     "conv" conv::Conv,
     "custom" custom::CustomCall,
     "deferred" compose::Deferred,
     "detach" view::Detach,
     "dropout" random::Dropout,
+    "einsum" einsum::Einsum,
     "expand" view::Expand,
     "fill" fill::Fill,
     "flatten" view::Flatten,
     "gather" index::Gather,
+    "gather_elements" elements::GatherElements,
+    "gather_nd" slices::GatherNd,
     "gemm" matmul::Gemm,
     "global_pool" reduce::GlobalPool,
     "host_call" host::HostCall,
     "if" control::If,
+    "iota" patterns::Iota,
+    "layer_norm" layer_norm::LayerNorm,
+    "log_sum_exp" log_sum_exp::LogSumExp,
     "loop" control::Loop,
     "matmul" matmul::Matmul,
+    "nonzero" sort::Nonzero,
+    "one_hot" patterns::OneHot,
     "pad" index::Pad,
     "pool" pool::Pool,
     "pow" cast::Pow,
     "prelu" prelu::Prelu,
     "random" random::Random,
+    "range" patterns::Range,
+    "recurrent" recurrent::Unrolled,
     "reduce" reduce::Reduce,
     "reshape" view::Reshape,
+    "rms_norm" layer_norm::RmsNorm,
+    "scan" scan::Scan,
+    "scatter" slices::Scatter,
+    "scatter_elements" elements::ScatterElements,
+    "scatter_nd" slices::ScatterNd,
     "shape" view::ShapeOf,
     "slice" index::Slice,
     "softmax" softmax::Softmax,
     "squeeze" view::Squeeze,
+    "tile" patterns::Tile,
     "transpose" view::Transpose,
+    "triangle" patterns::Triangle,
     "unfold" unfold::Unfold,
     "unsqueeze" view::Unsqueeze,
     "value_loss" loss::ValueLoss,
+    "weighted_class_loss" weighted_loss::WeightedClassLoss,
 }
 
 /// An op with its attributes. The methods of [`Builder`](crate::Builder) make them.
