@@ -1,0 +1,174 @@
+//! Layer and RMS normalisation. Both work in `f32` at least, and round once.
+
+use poptorch_primitive::PrimitiveError;
+use poptorch_tensor::DType;
+use serde::{Deserialize, Serialize};
+
+use super::{Backward, Expansion, Gradient, Rules, one};
+use crate::emit::{Emitted, Emitter, axes_of, axis_of, counting_type, exactly};
+use crate::{Builder, GraphError, OpError, TensorId};
+
+impl Builder {
+    /// `(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the statistics taken over the axes of `norm`.
+    ///
+    /// `scale` and `bias` broadcast. The result has the element type of `scale`, or of `x` if there is none.
+    pub fn layer_norm(
+        &mut self,
+        x: TensorId,
+        scale: Option<TensorId>,
+        bias: Option<TensorId>,
+        norm: LayerNorm,
+    ) -> Result<TensorId, GraphError> {
+        match (scale, bias) {
+            (None, Some(bias)) => self.apply(norm, &[x]).and_then(|normal| self.add(normal, bias)),
+            _ => self.apply(norm, &[&[x], scale.as_slice(), bias.as_slice()].concat()),
+        }
+    }
+
+    /// `x / sqrt(mean(x * x) + epsilon) * scale`, which is [`layer_norm`](Self::layer_norm) with no centring.
+    pub fn rms_norm(&mut self, x: TensorId, scale: Option<TensorId>, norm: LayerNorm) -> Result<TensorId, GraphError> {
+        self.apply(RmsNorm(norm), &[&[x], scale.as_slice()].concat())
+    }
+}
+
+/// The settings of [`Builder::layer_norm`] and [`Builder::rms_norm`]. By default: the last axis, and an epsilon of 1e-5.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LayerNorm {
+    axes: Axes,
+    epsilon: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Axes {
+    From(i64),
+    Listed(Vec<i64>),
+}
+
+impl Default for LayerNorm {
+    fn default() -> Self {
+        Self { axes: Axes::From(-1), epsilon: 1e-5 }
+    }
+}
+
+impl LayerNorm {
+    /// Takes the statistics over `axis` and every later one.
+    pub fn first_axis(self, axis: i64) -> Self {
+        Self { axes: Axes::From(axis), ..self }
+    }
+
+    /// Takes the statistics over just these axes.
+    pub fn axes(self, axes: &[i64]) -> Self {
+        let first = -(axes.len() as i64);
+        let are_last = first < 0 && axes.iter().copied().eq(first..0);
+        Self { axes: if are_last { Axes::From(first) } else { Axes::Listed(axes.into()) }, ..self }
+    }
+
+    /// What is added to the variance before its root is taken.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    fn normalise(&self, cx: &mut Emitter, centre: Centre, inputs: &[TensorId]) -> Result<Normalised, OpError> {
+        if !(1..=if centre == Centre::Mean { 3 } else { 2 }).contains(&inputs.len()) {
+            exactly::<2>(inputs)?;
+        }
+        let dtypes = inputs.iter().map(|&input| cx.dtype(input));
+        if let Some(found) = dtypes.clone().find(|dtype| !dtype.is_float()) {
+            return Err(PrimitiveError::ElementType { what: "each operand", expected: "a float", found }.into());
+        }
+        let working = dtypes.map(counting_type).max_by_key(|dtype| dtype.size()).unwrap_or(DType::F32);
+        let wide = inputs.iter().map(|&input| cast(cx, input, working)).collect::<Result<Vec<_>, _>>()?;
+        let (x, rank) = (wide[0], cx.shape(wide[0]).rank());
+        let mut axes = match &self.axes {
+            Axes::From(first) => (axis_of(*first, rank)?..rank).collect(),
+            Axes::Listed(axes) => axes_of(axes, rank)?,
+        };
+        axes.sort_unstable();
+        // The variance takes a second pass, because the mean of squares less the squared mean cancels badly.
+        let centred = match centre {
+            Centre::Mean => cx.mean(&axes, [x], |[x]| x).and_then(|mean| cx.map([x, mean], |[x, mean]| x - mean))?,
+            Centre::Zero => x,
+        };
+        let variance = cx.mean(&axes, [centred], |[x]| &x * &x)?;
+        let inverse_deviation = cx.map([variance], |[variance]| 1.0 / (variance + self.epsilon).sqrt())?;
+        let normal = cx.map([centred, inverse_deviation], |[x, inverse]| x * inverse)?;
+        Ok(Normalised { normal, inverse_deviation, axes, scale: wide.get(1).copied(), bias: wide.get(2).copied() })
+    }
+
+    fn output(&self, cx: &mut Emitter, centre: Centre, inputs: &[TensorId]) -> Emitted {
+        let Normalised { normal, scale, bias, .. } = self.normalise(cx, centre, inputs)?;
+        let y = match (scale, bias) {
+            (Some(scale), Some(bias)) => cx.map([normal, scale, bias], |[x, scale, bias]| x * scale + bias)?,
+            (Some(scale), None) => cx.map([normal, scale], |[x, scale]| x * scale)?,
+            (None, _) => normal,
+        };
+        cast(cx, y, cx.dtype(inputs[usize::from(scale.is_some())]))
+    }
+
+    fn input_gradient(&self, cx: &mut Emitter, centre: Centre, at: &Backward) -> Emitted {
+        let Normalised { normal, inverse_deviation, axes, scale, .. } = self.normalise(cx, centre, at.inputs)?;
+        let (dy, shape) = (cast(cx, at.dy, cx.dtype(normal))?, cx.shape(at.x()));
+        let wide = match (at.input, scale) {
+            (0, Some(scale)) => cx.map([dy, scale], |[dy, scale]| dy * scale)?,
+            (1, _) => cx.map([dy, normal], |[dy, normal]| dy * normal)?,
+            _ => dy,
+        };
+        let mut gradient = cx.sum_to(wide, &shape)?;
+        if at.input == 0 {
+            let tilt = cx.mean(&axes, [gradient, normal], |[dy, normal]| dy * normal)?;
+            if centre == Centre::Mean {
+                let shift = cx.mean(&axes, [gradient], |[dy]| dy)?;
+                gradient = cx.map([gradient, shift], |[dy, shift]| dy - shift)?;
+            }
+            let operands = [gradient, normal, tilt, inverse_deviation];
+            gradient = cx.map(operands, |[dy, normal, tilt, inverse]| (dy - normal * tilt) * inverse)?;
+        }
+        cast(cx, gradient, cx.dtype(at.x()))
+    }
+}
+
+/// What the deviation is measured from.
+#[derive(Clone, Copy, PartialEq)]
+enum Centre {
+    Mean,
+    Zero,
+}
+
+/// What a norm's result and its gradients share, in the type that they are computed in.
+struct Normalised {
+    normal: TensorId,
+    inverse_deviation: TensorId,
+    axes: Vec<usize>,
+    scale: Option<TensorId>,
+    bias: Option<TensorId>,
+}
+
+fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
+    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
+}
+
+impl Rules for LayerNorm {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        one(self.output(cx, Centre::Mean, inputs))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        self.input_gradient(cx, Centre::Mean, at).map(Some)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct RmsNorm(LayerNorm);
+
+impl Rules for RmsNorm {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        one(self.0.output(cx, Centre::Zero, inputs))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        self.0.input_gradient(cx, Centre::Zero, at).map(Some)
+    }
+}
