@@ -100,11 +100,6 @@ pub(super) fn celu(n: &mut Node) -> Outputs {
     one(with_number(n, Builder::mul, curve, alpha))
 }
 
-pub(super) fn gelu(n: &mut Node) -> Outputs {
-    let op = if n.choice("approximate", &["none", "tanh"])? == "tanh" { Builder::gelu_tanh } else { Builder::gelu };
-    unary(n, op)
-}
-
 pub(super) fn hard_sigmoid(n: &mut Node) -> Outputs {
     let ([x], alpha, beta) = (n.operands()?, n.float("alpha")?.unwrap_or(0.2), n.float("beta")?.unwrap_or(0.5));
     one(n.hard_sigmoid(x, alpha, beta))

@@ -1,18 +1,33 @@
 //! The table of ONNX ops, each with the rule that maps it onto the builder's.
 
 mod elementwise;
+mod functions;
 mod index;
 mod layers;
+mod losses;
+mod ngrams;
 mod norm;
+mod optimizers;
+mod patterns;
+mod products;
+mod quantised;
+mod random;
+mod recurrent;
 mod reduce;
+mod scatter;
+mod sorting;
 mod split;
+mod totals;
+mod transformer;
 mod view;
+mod vision;
 
 use poptorch_ir::{Builder as B, GraphError, TensorId};
 
 use self::elementwise::{binary, fold, swapped, unary, with_alpha};
-use self::reduce::{reduce, softmax};
+use self::reduce::reduce;
 pub(crate) use self::split::Parts;
+pub(crate) use self::quantised::widen_narrow_types;
 use crate::error::{ModelProblem, Result};
 use crate::node::Node;
 
@@ -28,13 +43,26 @@ type Table = &'static [(&'static str, i64, Rule)];
 const TABLES: &[Table] = &[
     // One on each line.
     OPS,
+    losses::OPS,
+    ngrams::OPS,
+    optimizers::OPS,
+    products::OPS,
+    quantised::OPS,
+    random::OPS,
+    recurrent::OPS,
+    vision::OPS,
+    functions::OPS,
+    totals::OPS,
+    sorting::OPS,
+    scatter::OPS,
+    patterns::OPS,
+    transformer::OPS,
 ];
 
 const OPS: Table = &[
     ("Abs", 1, |n| unary(n, B::abs)),
     ("Add", 1, |n| binary(n, B::add)),
     ("And", 1, |n| binary(n, B::and)),
-    ("AveragePool", 1, layers::average_pool),
     ("BatchNormalization", 1, norm::batch_norm),
     ("Cast", 1, elementwise::cast),
     ("CastLike", 15, elementwise::cast_like),
@@ -46,7 +74,6 @@ const OPS: Table = &[
     ("ConstantOfShape", 9, view::constant_of_shape),
     ("Conv", 1, layers::conv),
     ("Div", 1, |n| binary(n, B::div)),
-    ("Dropout", 1, layers::dropout),
     ("Elu", 1, |n| with_alpha(n, 1.0, B::elu)),
     ("Equal", 1, |n| binary(n, B::equal)),
     ("Erf", 9, |n| unary(n, B::erf)),
@@ -55,8 +82,6 @@ const OPS: Table = &[
     ("Flatten", 1, view::flatten),
     ("Floor", 1, |n| unary(n, B::floor)),
     ("Gather", 1, index::gather),
-    ("Gelu", 20, elementwise::gelu),
-    ("Gemm", 1, layers::gemm),
     ("GlobalAveragePool", 1, |n| unary(n, B::global_average_pool)),
     ("GlobalMaxPool", 1, |n| unary(n, B::global_max_pool)),
     ("Greater", 1, |n| swapped(n, B::less)),
@@ -65,36 +90,22 @@ const OPS: Table = &[
     ("HardSwish", 14, |n| unary(n, B::hard_swish)),
     ("Identity", 1, |n| one(n.required(0))),
     ("IsNaN", 9, |n| unary(n, |b, x| elementwise::differs(b, x, x))),
-    ("LayerNormalization", 17, norm::layer_norm),
     ("LeakyRelu", 1, |n| with_alpha(n, 0.01, B::leaky_relu)),
     ("Less", 1, |n| binary(n, B::less)),
     ("LessOrEqual", 12, |n| binary(n, B::less_equal)),
     ("Log", 1, |n| unary(n, B::log)),
-    ("LogSoftmax", 1, |n| softmax(n, B::log_softmax)),
     ("MatMul", 1, |n| binary(n, B::matmul)),
     ("Max", 1, |n| one(fold(n, B::max))),
-    ("MaxPool", 1, layers::max_pool),
     ("Mean", 1, elementwise::mean),
     ("Min", 1, |n| one(fold(n, B::min))),
     ("Mish", 18, |n| unary(n, elementwise::mish)),
     ("Mul", 1, |n| binary(n, B::mul)),
     ("Neg", 1, |n| unary(n, B::neg)),
-    ("NegativeLogLikelihoodLoss", 12, reduce::negative_log_likelihood),
     ("Not", 1, |n| unary(n, B::not)),
     ("Or", 1, |n| binary(n, B::or)),
     ("PRelu", 1, |n| binary(n, B::prelu_broadcast)),
-    ("Pad", 1, index::pad),
     ("Pow", 1, |n| binary(n, B::pow)),
     ("Reciprocal", 1, |n| unary(n, B::reciprocal)),
-    ("ReduceL1", 1, |n| reduce(n, B::abs, B::reduce_sum, same)),
-    ("ReduceL2", 1, |n| reduce(n, square, B::reduce_sum, B::sqrt)),
-    ("ReduceLogSum", 1, |n| reduce(n, same, B::reduce_sum, B::log)),
-    ("ReduceMax", 1, |n| reduce(n, same, B::reduce_max, same)),
-    ("ReduceMean", 1, |n| reduce(n, same, B::reduce_mean, same)),
-    ("ReduceMin", 1, |n| reduce(n, same, B::reduce_min, same)),
-    ("ReduceProd", 1, |n| reduce(n, same, B::reduce_product, same)),
-    ("ReduceSum", 1, |n| reduce(n, same, B::reduce_sum, same)),
-    ("ReduceSumSquare", 1, |n| reduce(n, square, B::reduce_sum, same)),
     ("Relu", 1, |n| unary(n, B::relu)),
     ("Reshape", 1, view::reshape),
     ("Selu", 1, elementwise::selu),
@@ -103,11 +114,8 @@ const OPS: Table = &[
     ("Sigmoid", 1, |n| unary(n, B::sigmoid)),
     ("Size", 1, view::size),
     ("Slice", 1, index::slice),
-    ("Softmax", 1, |n| softmax(n, B::softmax)),
-    ("SoftmaxCrossEntropyLoss", 12, reduce::cross_entropy),
     ("Softplus", 1, |n| unary(n, B::softplus)),
     ("Softsign", 1, elementwise::softsign),
-    ("Split", 1, split::split),
     ("SplitToSequence", 11, split::split_to_sequence),
     ("Sqrt", 1, |n| unary(n, B::sqrt)),
     ("Squeeze", 1, view::squeeze),
@@ -128,12 +136,4 @@ pub(crate) fn find(op: &str) -> Option<(i64, Rule)> {
 
 fn one(output: Result<TensorId, impl Into<ModelProblem>>) -> Outputs {
     Ok(vec![output.map_err(Into::into)?])
-}
-
-fn same(_: &mut B, x: TensorId) -> Built {
-    Ok(x)
-}
-
-fn square(b: &mut B, x: TensorId) -> Built {
-    b.mul(x, x)
 }
