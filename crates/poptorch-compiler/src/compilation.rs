@@ -10,7 +10,7 @@ use crate::compiled::Compiled;
 use crate::diagnostics::{Diagnostics, program_name, warn};
 use crate::executable::CacheEntry;
 use crate::task::{StepGraphs, Task};
-use crate::{Error, Options, TensorType};
+use crate::{Error, Graph, Options, TensorType};
 
 /// What the compilations of one session share.
 #[derive(Debug)]
@@ -29,13 +29,16 @@ impl Compilations {
     }
 
     /// The program that `finish` makes of the graphs of `task` on inputs of these `types`.
+    ///
+    /// A model whose shapes depend on its data is given `specialised`, and is not cached on disk.
     pub(crate) fn compile(
         &self,
         task: &Task,
         types: Vec<TensorType>,
+        specialised: Option<&Graph>,
         finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<Compiled, Error>,
     ) -> Result<Compiled, Error> {
-        let compiled = self.with_graphs(task, types, finish)?;
+        let compiled = self.build(task, types, specialised, finish)?;
         self.check_engine().map(|()| compiled)
     }
 
@@ -46,11 +49,21 @@ impl Compilations {
         types: Vec<TensorType>,
         finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.build(task, types, None, finish)
+    }
+
+    fn build<T>(
+        &self,
+        task: &Task,
+        types: Vec<TensorType>,
+        specialised: Option<&Graph>,
+        finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let (start, name) = (Instant::now(), program_name(&self.options, task.mode));
         let _span = tracing::info_span!("compile", name, mode = ?task.mode, inputs = ?types).entered();
         let diagnostics = Arc::new(Diagnostics::new(&self.options, task.mode, self.begun.fetch_add(1, Relaxed)));
         diagnostics.begin(&task.graph);
-        let graphs = self.graphs(task, &types, &diagnostics)?;
+        let graphs = self.graphs(task, &types, specialised, &diagnostics)?;
         let finished = finish(types, &graphs, start)?;
         diagnostics.end();
         Ok(finished)
@@ -61,14 +74,24 @@ impl Compilations {
         if self.options.compile_engine() { Ok(()) } else { Err(Error::NoEngine) }
     }
 
-    fn graphs(&self, task: &Task, types: &[TensorType], diagnostics: &Arc<Diagnostics>) -> Result<StepGraphs, Error> {
-        let entry = self.cache_dir.as_ref().map(|folder| CacheEntry::new(folder, task, types, &self.options));
+    fn graphs(
+        &self,
+        task: &Task,
+        types: &[TensorType],
+        specialised: Option<&Graph>,
+        diagnostics: &Arc<Diagnostics>,
+    ) -> Result<StepGraphs, Error> {
+        let folder = self.cache_dir.as_ref().filter(|_| specialised.is_none());
+        let entry = folder.map(|folder| CacheEntry::new(folder, task, types, &self.options));
         if let Some(graphs) = entry.as_ref().filter(|_| !diagnostics.dumps()).and_then(CacheEntry::read) {
             return Ok(graphs);
         }
         let watcher = Arc::clone(diagnostics);
         let pipeline = task.pipeline.clone().watched_by(move |stage, graph| watcher.pass(stage, graph));
-        let graphs = task.step_graphs(&pipeline, types)?;
+        let graphs = match specialised {
+            Some(model) => task.graphs_of(&pipeline, model, &[])?,
+            None => task.step_graphs(&pipeline, types)?,
+        };
         diagnostics.check()?;
         if let Some(entry) = entry {
             entry.write(&graphs);

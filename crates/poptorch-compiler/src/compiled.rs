@@ -34,7 +34,7 @@ pub(crate) struct Compiled {
     states: Vec<StateUse>,
     random_state: Variables,
     /// The positions in the store of the gradients' accumulators.
-    accumulators: Vec<usize>,
+    pub(crate) accumulators: Vec<usize>,
     /// The buffers that a micro-batch writes, if each replica has its own.
     replicated: Vec<(usize, VariableId)>,
 }
@@ -158,13 +158,16 @@ impl Compiled {
         &'a self,
         step: &mut Iterations<'a>,
         io: &StepIo<'a>,
+        carried: &'a [(String, Tensor)],
         outputs: Option<&'a mut impl Destination>,
         randomness: &Randomness,
     ) -> Result<(), Error> {
         for feed in &self.inputs {
             match feed {
                 Feed::Caller(variable, name) => {
-                    step.feed(*variable, io.get(name).expect("the program was chosen by its inputs").bytes())?;
+                    let earlier = || carried.iter().find(|(known, _)| known == name).map(|(_, value)| value.bytes());
+                    let bytes = io.get(name).map(|given| given.bytes()).or_else(earlier);
+                    step.feed(*variable, bytes.expect("the program was chosen by its inputs"))?;
                 }
                 Feed::Synthetic(variable, value) => step.bind([Some(*variable), None], value.bytes())?,
             }

@@ -47,6 +47,21 @@ pub enum Error {
     StochasticRoundingInBody,
     #[error("these micro-batches cannot be weighted into one update; {cure}")]
     MicroBatches { cure: &'static str },
+    #[error(
+        "the model's shapes depend on its data, and differ within the step: micro-batch 0 gives {first} where \
+         micro-batch {micro_batch} gives {other}; set `device_iterations`, `gradient_accumulation` and \
+         `replication_factor` to 1"
+    )]
+    SizesDiffer { first: String, other: String, micro_batch: u64 },
+    #[error(
+        "the model's shapes depend on `{name}`, which changes between the micro-batches of a step; \
+         set `device_iterations` to 1, and for a buffer `gradient_accumulation` and `replication_factor` too"
+    )]
+    SizesFromChangingState { name: String },
+    #[error("the model's shapes depend on what it computes; to train it, turn `enableStochasticRounding` off")]
+    SizesWithStochasticRounding,
+    #[error("the model's shapes depend on its data, so its programs cannot be saved; keep the model itself instead")]
+    SizesInExecutable,
     #[error("{reason}")]
     DoesNotFit { reason: String },
     #[error("the CPU has no tiles to account for; set the option `device` to `ipu-model`")]

@@ -43,6 +43,7 @@ mod ipu;
 mod optimizer;
 mod random;
 mod report;
+mod segments;
 mod session;
 mod state;
 mod task;

@@ -40,13 +40,13 @@ impl Session {
     /// Each micro-batch that draws numbers advances it, in any mode. So do those of a step that stops at a fault.
     pub fn random_state(&self) -> Result<RandomState, Error> {
         self.check_random_access()?;
-        Ok(RandomState::new(self.randomness.seed, self.randomness.step.load(Relaxed)))
+        Ok(self.randomness.state())
     }
 
     /// Goes back, or on, to `state`. Nothing is compiled again.
     pub fn set_random_state(&mut self, state: RandomState) -> Result<(), Error> {
         self.check_random_access()?;
-        self.randomness = Randomness { seed: state.seed, step: state.step.into() };
+        self.randomness = state.into();
         Ok(())
     }
 
@@ -67,9 +67,19 @@ impl Randomness {
         Self { seed, step: 0.into() }
     }
 
+    pub(crate) fn state(&self) -> RandomState {
+        RandomState::new(self.seed, self.step.load(Relaxed))
+    }
+
     /// The value of [`RANDOM_STATE`](poptorch_ir::RANDOM_STATE) for the first of so many micro-batches.
     pub(crate) fn take(&self, micro_batches: usize) -> [u64; 2] {
         [self.seed, self.step.fetch_add(micro_batches as u64, Relaxed)]
+    }
+}
+
+impl From<RandomState> for Randomness {
+    fn from(state: RandomState) -> Self {
+        Self { seed: state.seed, step: state.step.into() }
     }
 }
 

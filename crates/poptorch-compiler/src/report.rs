@@ -48,6 +48,11 @@ pub struct OpProfile {
 }
 
 impl OpProfile {
+    pub(crate) fn of_segments(time: Duration) -> Self {
+        let (label, inputs, outputs) = ("before the last segment".into(), Vec::new(), Vec::new());
+        Self { label, primitive: "segments", inputs, outputs, blocks: 1, time }
+    }
+
     pub(crate) fn new(set: &ComputeSet, time: Duration) -> Self {
         let computation = set.computation();
         Self {

@@ -1,3 +1,4 @@
+use std::ops::Deref;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,6 +13,7 @@ use crate::compilation::Compilations;
 use crate::compiled::Compiled;
 use crate::ipu::IpuLowering;
 use crate::random::Randomness;
+use crate::segments::{Finder, Path, Ready};
 use crate::state::Store;
 use crate::task::{Setting, StepGraphs, Task};
 use crate::{
@@ -23,6 +25,8 @@ use crate::{
 ///
 /// The first step in a [`Mode`] on inputs of some shapes compiles a program for them, and later steps reuse it. All
 /// programs share the one copy of the weights. Any number of threads can infer and evaluate at once.
+///
+/// If shapes depend on the data, a step runs as several static segments, and then it does allocate.
 ///
 /// A step must be given each input that its results depend on. The model's other inputs, such as the labels in
 /// inference, may be given or left out.
@@ -46,6 +50,8 @@ pub struct Session {
     /// A program that reads the state `RANDOM_STATE` binds it as its counter, to what `take` gives.
     pub(crate) randomness: Randomness,
     pub(crate) programs: Cache<Compiled>,
+    /// What takes the place of programs where shapes depend on the data.
+    pub(crate) paths: Cache<Path>,
     pub(crate) compilations: Compilations,
 }
 
@@ -76,6 +82,7 @@ impl Session {
             store,
             randomness: Randomness::new(options.random_seed()),
             programs: Cache::new(options.max_cached_programs()),
+            paths: Cache::new(options.max_cached_programs()),
             compilations: Compilations::new(&options),
             optimizer,
             loss_type: None,
@@ -90,16 +97,16 @@ impl Session {
     /// micro-batch that faults, as on a label out of range, changes nothing, and the gradients accumulated for its
     /// update are dropped; earlier updates stand, and so does what earlier micro-batches did to buffers.
     pub fn train(&mut self, io: &StepIo) -> Result<f64, Error> {
-        let program = self.training_program(Mode::Training, io)?;
-        self.write(&program, &program.batching, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?
+        let ready = self.training_program(Mode::Training, io, Share::WholeStep)?;
+        self.write(&ready, &ready.program.batching, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?
             .ok_or(Error::NoLoss)
     }
 
     /// As [`train`](Self::train), and also gives the outputs and anchors, as [`infer_into`](Self::infer_into)
     /// does. Unless an output mode says otherwise, they are those of the last micro-batch.
     pub fn train_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
-        let program = self.training_program(Mode::TrainingWithOutputs, io)?;
-        self.write(&program, &program.batching, io, Some(outputs), |step| step.run(io.timestamps()))?
+        let ready = self.training_program(Mode::TrainingWithOutputs, io, Share::WholeStep)?;
+        self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run(io.timestamps()))?
             .ok_or(Error::NoLoss)
     }
 
@@ -115,8 +122,8 @@ impl Session {
     ///
     /// After a fault, what `outputs` holds is unspecified.
     pub fn infer_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<(), Error> {
-        let program = self.reading_program(Mode::Inference, io)?;
-        self.read(&program, io, outputs, |step| step.run(io.timestamps())).map(drop)
+        let ready = self.reading_program(Mode::Inference, io)?;
+        self.read(&ready, io, outputs, |step| step.run(io.timestamps())).map(drop)
     }
 
     /// Computes the model's outputs and its loss as in inference, changing no state. This is the step for validation.
@@ -128,27 +135,43 @@ impl Session {
     /// As [`evaluate`](Self::evaluate), but gives the outputs as [`infer_into`](Self::infer_into) does. Returns the
     /// mean of the micro-batches' losses.
     pub fn evaluate_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
-        let program = self.reading_program(Mode::Evaluation, io)?;
-        self.read(&program, io, outputs, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
+        let ready = self.reading_program(Mode::Evaluation, io)?;
+        self.read(&ready, io, outputs, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
     }
 
     /// Compiles the program for inputs of these types, unless it is cached, and tells its cost. Nothing runs.
+    ///
+    /// If shapes depend on the data, the segments before the last do run, and change nothing.
     pub fn prepare(&mut self, mode: Mode, io: &StepIo) -> Result<Prepared, Error> {
-        Ok(self.program(mode, io)?.cost.clone())
+        let (start, random_state) = (Instant::now(), self.randomness.state());
+        let ready = self.program(mode, io);
+        self.randomness = random_state.into();
+        let Ready { program, peak_bytes, .. } = ready?;
+        let mut cost = program.cost.clone();
+        if peak_bytes > 0 {
+            (cost.peak_bytes, cost.compile_time) =
+                (cost.peak_bytes.max(peak_bytes), cost.compile_time.max(start.elapsed()));
+        }
+        Ok(cost)
     }
 
     /// Runs one real step, which in training updates the weights, and returns its ops in order with their times.
     ///
-    /// Each time is the total over the micro-batches. The ops of an update that follows accumulation come last.
+    /// Each time is the total over the micro-batches. The ops of an update that follows accumulation come last. If
+    /// shapes depend on the data, the time of the segments before the last is given first, as one op.
     pub fn profile(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
-        let (program, outputs) = (self.program(mode, io)?, &mut Outputs::new());
+        let (ready, outputs) = (self.program(mode, io)?, &mut Outputs::new());
+        let earlier = ready.time.map(OpProfile::of_segments);
         let times = match mode.trains() {
             true => {
-                self.write(&program, &program.batching, io, Some(outputs), |step| step.run_timed(io.timestamps()))?
+                self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run_timed(io.timestamps()))?
             }
-            false => self.read(&program, io, outputs, |step| step.run_timed(io.timestamps()))?,
+            false => self.read(&ready, io, outputs, |step| step.run_timed(io.timestamps()))?,
         };
-        Ok(program.sets().zip(times).map(|(set, time)| OpProfile::new(set, time)).collect())
+        Ok(earlier
+            .into_iter()
+            .chain(ready.program.sets().zip(times).map(|(set, time)| OpProfile::new(set, time)))
+            .collect())
     }
 
     /// The options that it was built with.
@@ -162,22 +185,24 @@ impl Session {
     }
 
     /// The number of compiled programs that it keeps, which [`Options::max_cached_programs`] bounds.
+    ///
+    /// All the segments of one step count as one. Such steps have a bound of their own, of the same size.
     pub fn cached_programs(&self) -> usize {
-        self.programs.len()
+        self.programs.len() + self.paths.len()
     }
 
     /// Binds a step that only reads the state, and has `run` run it.
     #[inline]
     fn read<T>(
         &self,
-        program: &Compiled,
+        Ready { program, carried, randomness, .. }: &Ready,
         io: &StepIo,
         outputs: &mut impl Destination,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
         self.device.ensure_ready()?;
         let mut step = program.begin(&program.batching)?;
-        program.connect(&mut step, io, Some(outputs), &self.randomness)?;
+        program.connect(&mut step, io, carried, Some(outputs), randomness.as_ref().unwrap_or(&self.randomness))?;
         program.read_state(&mut step, &self.store)?;
         Ok(run(step)?)
     }
@@ -186,7 +211,7 @@ impl Session {
     #[inline]
     pub(crate) fn write<T>(
         &mut self,
-        program: &Compiled,
+        Ready { program, carried, randomness, .. }: &Ready,
         batching: &Batching,
         io: &StepIo,
         outputs: Option<&mut impl Destination>,
@@ -194,7 +219,7 @@ impl Session {
     ) -> Result<T, Error> {
         self.device.ensure_ready()?;
         let mut step = program.begin(batching)?;
-        program.connect(&mut step, io, outputs, &self.randomness)?;
+        program.connect(&mut step, io, carried, outputs, randomness.as_ref().unwrap_or(&self.randomness))?;
         program.write_state(&mut step, &mut self.store)?;
         // A host callback may panic, and the session outlives that if the caller catches it.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));
@@ -204,49 +229,102 @@ impl Session {
         Ok(outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?)
     }
 
-    pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
-        if mode.trains() { self.training_program(mode, io) } else { self.reading_program(mode, io) }
+    /// The program for a step on `io`, after any segments that come before it.
+    pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Ready, Error> {
+        if mode.trains() { self.training_program(mode, io, Share::WholeStep) } else { self.reading_program(mode, io) }
     }
 
     /// The program for inference or evaluation. No lock is held while it compiles, so other threads' steps go on.
-    fn reading_program(&self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
+    fn reading_program(&self, mode: Mode, io: &StepIo) -> Result<Ready, Error> {
         let task =
             if mode == Mode::Inference { &self.inference } else { self.evaluation.as_ref().ok_or(Error::NoLoss)? };
-        cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
-            Compiled::new(task, types, graphs, &self.store, &self.device, self.ipu.as_ref(), start)
+        if let Some(program) = cached(&self.programs, task, io)? {
+            return Ok(program.into());
+        }
+        let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
+        let finder = Finder { task, paths, device, options, randomness, batching: &task.batching };
+        let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
+        sources.ready(&self.store, io, task.input_types(io)?, |store, types, graphs, start| {
+            Compiled::new(task, types, graphs, store, &self.device, self.ipu.as_ref(), start)
         })
     }
 
     /// The program for training. The first to be compiled brings the optimizer's state into being.
-    fn training_program(&mut self, mode: Mode, io: &StepIo) -> Result<Arc<Compiled>, Error> {
+    pub(crate) fn training_program(&mut self, mode: Mode, io: &StepIo, share: Share) -> Result<Ready, Error> {
         let task = if mode == Mode::Training { &self.training } else { &self.training_with_outputs };
         let task = task.as_ref().ok_or(Error::NoOptimizer)?;
-        cached(&self.programs, &self.compilations, task, io, |types, graphs, start| {
-            task.check_buffer_updates(graphs, &self.options)?;
+        let (types, batching) = match share {
+            Share::WholeStep => match cached(&self.programs, task, io)? {
+                Some(program) => return Ok(program.into()),
+                None => (task.input_types(io)?, task.batching),
+            },
+            Share::MicroBatch => (task.step_types_like(io)?, Batching::default()),
+        };
+        let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
+        let finder = Finder { task, paths, device, options, randomness, batching: &batching };
+        let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
+        sources.ready(&mut self.store, io, types, |store, types, graphs, start| {
+            task.check_buffer_updates(graphs, options)?;
             // The graphs may be stored ones, which were checked against another value of a variable scale.
             self.loss_type = graphs.iter().find_map(|graph| Some(graph.ty(graph.loss()?)?.dtype));
             self.optimizer
                 .as_ref()
                 .zip(self.loss_type)
                 .map_or(Ok(()), |(optimizer, loss)| optimizer.check_loss_scale(loss))?;
-            graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| self.store.adopt(state))?;
-            Compiled::new(task, types, graphs, &self.store, &self.device, self.ipu.as_ref(), start)
+            graphs.iter().flat_map(Graph::states).try_for_each(|(_, state)| store.adopt(state))?;
+            Compiled::new(task, types, graphs, store, device, self.ipu.as_ref(), start)
         })
     }
 }
 
-/// The cached program for `task` on `io`, or else the one that `finish` makes of the step's graphs.
-fn cached(
-    programs: &Cache<Compiled>,
-    compilations: &Compilations,
-    task: &Task,
-    io: &StepIo,
-    finish: impl FnOnce(Vec<TensorType>, &StepGraphs, Instant) -> Result<Compiled, Error>,
-) -> Result<Arc<Compiled>, Error> {
+/// How much of a step some inputs are for.
+#[derive(Clone, Copy)]
+pub(crate) enum Share {
+    WholeStep,
+    MicroBatch,
+}
+
+/// The cached program for `task` on `io`, if its shapes follow from those of the inputs. It allocates nothing.
+#[inline]
+fn cached(programs: &Cache<Compiled>, task: &Task, io: &StepIo) -> Result<Option<Arc<Compiled>>, Error> {
     task.check_names(io)?;
-    let is_wanted = |program: &Compiled| program.mode == task.mode && task.has_types(io, &program.input_types);
-    if let Some(program) = programs.get(is_wanted) {
-        return Ok(program);
+    Ok(programs.get(|program| program.mode == task.mode && task.has_types(io, &program.input_types)))
+}
+
+/// Where programs come from.
+struct Sources<'a> {
+    finder: Finder<'a>,
+    programs: &'a Cache<Compiled>,
+    compilations: &'a Compilations,
+}
+
+impl Sources<'_> {
+    /// The program for a step whose whole inputs have these `types`. `finish` makes a new one of its graphs.
+    fn ready<S: Deref<Target = Store>>(
+        &self,
+        mut store: S,
+        io: &StepIo,
+        types: Vec<TensorType>,
+        mut finish: impl FnMut(&mut S, Vec<TensorType>, &StepGraphs, Instant) -> Result<Compiled, Error>,
+    ) -> Result<Ready, Error> {
+        let Finder { task, paths, device, .. } = self.finder;
+        let mut compile = |store: &mut S, specialised: Option<&Graph>| {
+            let finish = |types, graphs: &StepGraphs, start| finish(store, types, graphs, start);
+            self.compilations.compile(task, types.clone(), specialised, finish)
+        };
+        let is_wanted = |program: &Compiled| program.mode == task.mode && program.input_types == types;
+        if let Some(program) = self.programs.get(is_wanted) {
+            return Ok(program.into());
+        }
+        if paths.get(|path| path.is_for(task.mode, &types)).is_none() {
+            match compile(&mut store, None) {
+                Err(Error::Graph(error)) if error.needs_data() && device.ipu_target().is_none() => {}
+                program => return Ok(self.programs.insert(program?, is_wanted).into()),
+            }
+        }
+        self.compilations.check_engine()?;
+        device.ensure_ready()?;
+        let found = self.finder.find(&store, io, &types)?;
+        self.finder.finish(found, &types, |graph| compile(&mut store, Some(graph)))
     }
-    Ok(programs.insert(compilations.compile(task, task.input_types(io)?, finish)?, is_wanted))
 }

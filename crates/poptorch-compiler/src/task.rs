@@ -138,6 +138,13 @@ impl Task {
         self.inputs.iter().map(ty).collect()
     }
 
+    /// The types for whole steps whose micro-batches are like `io`.
+    pub(crate) fn step_types_like(&self, io: &StepIo) -> Result<Vec<TensorType>, Error> {
+        self.check_names(io)?;
+        let given = self.inputs.iter().map(|input| io.get(&input.name).ok_or_else(|| input.missing()));
+        given.map(|given| Ok(self.batching.input_type(&given?.ty())?)).collect()
+    }
+
     /// Whether `io` has each input that is needed, with these `types`. It allocates nothing.
     #[inline]
     pub(crate) fn has_types(&self, io: &StepIo, types: &[TensorType]) -> bool {
@@ -149,14 +156,29 @@ impl Task {
 
     /// The graphs of a step whose whole inputs have these `types`. `pipeline` is its own, watched or not.
     pub(crate) fn step_graphs(&self, pipeline: &Pipeline, types: &[TensorType]) -> Result<StepGraphs, Error> {
+        self.graphs_of(pipeline, &self.graph, &self.chunk_types(types)?)
+    }
+
+    /// What one micro-batch gets of each input, if whole inputs have these `types`.
+    pub(crate) fn chunk_types(&self, types: &[TensorType]) -> Result<Vec<(&str, TensorType)>, Error> {
         let mut inputs = Vec::with_capacity(types.len());
         for (Input { name, dims, .. }, ty) in self.inputs.iter().zip(types) {
             inputs.push((name.as_str(), self.batching.input_chunk_type(name, ty, dims.len())?));
         }
+        Ok(inputs)
+    }
+
+    /// The graphs of a step of `model`, which is this task's own or was specialised from it.
+    pub(crate) fn graphs_of(
+        &self,
+        pipeline: &Pipeline,
+        model: &Graph,
+        inputs: &[(&str, TensorType)],
+    ) -> Result<StepGraphs, Error> {
         let Some(accumulation) = self.accumulation else {
-            return Ok(StepGraphs { micro_batch: pipeline.run(&self.graph, &inputs)?, update: None });
+            return Ok(StepGraphs { micro_batch: pipeline.run(model, inputs)?, update: None });
         };
-        let (micro_batch, update) = pipeline.run_accumulating(&self.graph, &inputs, accumulation)?;
+        let (micro_batch, update) = pipeline.run_accumulating(model, inputs, accumulation)?;
         Ok(StepGraphs { micro_batch, update: Some(update) })
     }
 
@@ -176,7 +198,7 @@ impl Task {
         Ok(synthetic_input(self.synthetic.0, self.synthetic.1, name, ty)?)
     }
 
-    fn is_synthetic(&self) -> bool {
+    pub(crate) fn is_synthetic(&self) -> bool {
         self.synthetic.0 != SyntheticData::Off
     }
 }

@@ -1,13 +1,12 @@
 //! One update from micro-batches that differ in shape or in how much they count.
 
-use std::sync::Arc;
-
 use poptorch_hostio::Batching;
 use poptorch_options::{MeanStrategy, Reduction};
 use poptorch_passes::Accumulation;
 
-use crate::compiled::Compiled;
-use crate::{Error, Mode, Outputs, Session, StepIo, Tensor};
+use crate::segments::Ready;
+use crate::session::Share;
+use crate::{Error, Mode, Outputs, Session, StepIo};
 
 impl Session {
     /// Updates the weights once, by the weighted mean of the gradients of any number of micro-batches, and returns the
@@ -21,8 +20,11 @@ impl Session {
         if !total.is_normal() || micro_batches.iter().any(|(_, weight)| *weight <= 0.0) {
             return Err(Error::MicroBatches { cure: "give at least one, each with a finite weight above 0" });
         }
-        let programs = micro_batches.iter().map(|(io, _)| self.micro_batch_program(io));
+        let programs = micro_batches.iter().map(|(io, _)| self.training_program(Mode::Training, io, Share::MicroBatch));
         let programs: Vec<_> = programs.collect::<Result<_, _>>()?;
+        if programs.windows(2).any(|pair| pair[0].program.accumulators != pair[1].program.accumulators) {
+            return Err(Error::MicroBatches { cure: "they reach different weights, so train on each by itself" });
+        }
         let (mut earlier, mut loss) = (0.0, 0.0);
         for (at, (program, (io, weight))) in programs.iter().zip(micro_batches).enumerate() {
             // The running mean takes each gradient as one more among so many equals.
@@ -30,7 +32,7 @@ impl Session {
             count.values_mut::<f64>()?.fill(earlier / weight);
             let own = self.run_alone(program, io, micro_batches.len() - at - 1);
             // Earlier gradients must go even if this micro-batch was refused before it ran.
-            loss += own.inspect_err(|_| program.discard_gradients(&mut self.store))? * weight / total;
+            loss += own.inspect_err(|_| program.program.discard_gradients(&mut self.store))? * weight / total;
             earlier += weight;
         }
         Ok(loss)
@@ -52,24 +54,8 @@ impl Session {
         Err(Error::MicroBatches { cure })
     }
 
-    /// The program for whole steps whose micro-batches are like `io`.
-    fn micro_batch_program(&mut self, io: &StepIo) -> Result<Arc<Compiled>, Error> {
-        let task = self.training.as_ref().ok_or(Error::NoOptimizer)?;
-        task.check_names(io)?;
-        let given = task.inputs.iter().map(|input| io.get(&input.name).ok_or_else(|| input.missing()));
-        let types = given.map(|given| Ok(task.batching.input_type(&given?.ty())?));
-        let types: Vec<_> = types.collect::<Result<_, Error>>()?;
-        if let Some(known) = self.programs.get(|known| known.mode == Mode::Training && known.input_types == types) {
-            return Ok(known);
-        }
-        // Compiling looks only at the types of the inputs.
-        let stand_ins = task.inputs.iter().zip(types).map(|(input, ty)| Ok((input.name.clone(), Tensor::zeros(ty)?)));
-        let stand_ins: Vec<_> = stand_ins.collect::<Result<_, Error>>()?;
-        self.program(Mode::Training, &stand_ins.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect())
-    }
-
     /// Runs one micro-batch, and then the update if no others are `left`.
-    fn run_alone(&mut self, program: &Compiled, io: &StepIo, left: usize) -> Result<f64, Error> {
+    fn run_alone(&mut self, program: &Ready, io: &StepIo, left: usize) -> Result<f64, Error> {
         let loss = self.write(program, &Batching::default(), io, None::<&mut Outputs>, |step| {
             let step = if left == 0 { step } else { step.without_update() };
             step.run(io.timestamps())

@@ -23,11 +23,18 @@ pub struct Builder {
     pub(crate) constants: Option<HashMap<Tensor, TensorId>>,
     /// Whether ops fold, and composite ones turn into their parts, as they are added.
     pub(crate) is_specialising: bool,
+    /// Whether it makes the body of a loop that is compiled once, where no value can be pinned.
+    pub(crate) is_rolling: bool,
+    /// The first tensor of the outermost body that is being built, if one is.
+    pub(crate) body_start: Option<usize>,
+    /// Present if the values of tensors can be asked for.
+    pub(crate) pins: Option<Box<crate::segments::Pins>>,
+    pub(crate) inlining: crate::inline::Inlining,
     pub(crate) seed: u64,
     pub(crate) source_names: HashSet<String>,
 }
 
-/// A list of integers that shapes an op: given outright, or computed by the graph from constants and shapes.
+/// A list of integers that shapes an op: given outright, or computed by the graph.
 #[derive(Clone, Debug)]
 pub struct Ints(Result<TensorId, Vec<i64>>);
 
@@ -86,6 +93,10 @@ impl Builder {
             layer: None,
             constants: None,
             is_specialising: false,
+            is_rolling: false,
+            body_start: None,
+            pins: None,
+            inlining: Default::default(),
             seed: 0,
             source_names,
         }
@@ -223,7 +234,10 @@ impl Builder {
             (Some(parts), true) => return self.compose(op.title(), parts, inputs),
             (Some(parts), false) => Ok(self.infer_composite(op.title(), parts, inputs)),
             (None, true) => {
-                return self.apply_or_fold(&op, inputs).map_err(|problem| self.blame(op.title(), inputs, problem));
+                if let Some(floats) = self.cast_of_codes(&op, inputs)? {
+                    return Ok(Tensors::from_slice(&[floats]));
+                }
+                return self.apply_pinning(&op, inputs).map_err(|problem| self.blame(op.title(), inputs, problem));
             }
             (None, false) => op.infer(&self.graph, inputs),
         };

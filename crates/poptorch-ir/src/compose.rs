@@ -87,8 +87,10 @@ impl Composer<'_> {
     }
 
     /// The value of `x`, which shapes the op. Messages call it `what`.
+    ///
+    /// If it depends on the data, a [segment](crate::Segment) ends here. An error must be passed on.
     pub fn known(&mut self, what: &'static str, x: TensorId) -> Result<Tensor, GraphError> {
-        self.graph.constant(x).cloned().ok_or_else(|| self.fail(OpError::NotConstant { what }))
+        self.pin(what, x, &[]).map_err(|problem| self.fail(problem))
     }
 
     /// The [`known`](Self::known) value of `x`, which must hold integers.
@@ -210,7 +212,7 @@ impl Builder {
         let types = self.graph.standing_in(inputs).ok().and_then(|(graph, operands)| {
             let mut apart = Self { graph, is_specialising: true, ..Self::verbatim() };
             let outputs = apart.compose(op, parts, &operands).ok()?;
-            Some(outputs.iter().map(|&output| apart.graph.ty(output).cloned()).collect())
+            Some(outputs.iter().map(|&x| apart.graph.ty(x).filter(|_| !apart.is_handle(x)).cloned()).collect())
         });
         types.unwrap_or_else(|| vec![None; parts.output_count()])
     }

@@ -16,11 +16,13 @@ pub(crate) type Emitted = Result<TensorId, OpError>;
 pub(crate) struct Emitter<'a> {
     graph: &'a mut Graph,
     origin: Option<Arc<Origin>>,
+    /// The operand that was found not to be a constant, if one was.
+    pub(crate) unknown: std::cell::Cell<Option<TensorId>>,
 }
 
 impl<'a> Emitter<'a> {
     pub(crate) fn new(graph: &'a mut Graph, origin: Option<Arc<Origin>>) -> Self {
-        Self { graph, origin }
+        Self { graph, origin, unknown: None.into() }
     }
 
     pub(crate) fn registry(&self) -> &Registry {
@@ -45,7 +47,10 @@ impl<'a> Emitter<'a> {
 
     /// The values of an operand that shapes the op.
     pub(crate) fn ints(&self, what: &'static str, tensor: TensorId) -> Result<Vec<i64>, OpError> {
-        let value = self.value(tensor).ok_or(OpError::NotConstant { what })?;
+        let Some(value) = self.value(tensor) else {
+            self.unknown.set(Some(tensor));
+            return Err(OpError::NotConstant { what });
+        };
         if !value.dtype().is_integer() {
             return Err(PrimitiveError::ElementType { what, expected: "integers", found: value.dtype() }.into());
         }

@@ -62,7 +62,10 @@ impl GraphError {
 pub enum OpError {
     #[error("shapes {left} and {right} do not broadcast; counted from the end, sizes must be equal or 1")]
     Broadcast { left: Box<Shape>, right: Box<Shape> },
-    #[error("its {what} must be known when the model is compiled; compute it from constants and shapes only")]
+    #[error(
+        "its {what} must be known when the model is compiled, but depends on the data; \
+         compute it from constants and shapes only, or run the model on the CPU"
+    )]
     NotConstant { what: &'static str },
     #[error("an operand's shape is still open; specialise the graph first")]
     OpenShape,

@@ -1,7 +1,7 @@
 //! Running a graph by the primitives' plain loops: slow, and the yardstick for everything fast.
 
 use poptorch_primitive::Primitive;
-use poptorch_tensor::Tensor;
+use poptorch_tensor::{Tensor, TensorType};
 
 use crate::{Graph, GraphError, NodeId, NodeKind, OpError, Rewriter, TensorId};
 
@@ -25,6 +25,11 @@ impl Graph {
         if let Some((_, input)) = self.inputs().find(|(_, input)| given.iter().all(|(name, _)| *name != input.name)) {
             return Err(input.missing());
         }
+        self.specialise_to(given)?.run_by_plain_loops(given)
+    }
+
+    /// The types of the inputs among `given`, which may also hold state.
+    pub(crate) fn types_of<'a>(&self, given: &[(&'a str, Tensor)]) -> Result<Vec<(&'a str, TensorType)>, GraphError> {
         let mut types = Vec::new();
         for (name, value) in given {
             match self.states().find(|(_, state)| state.name == *name) {
@@ -35,7 +40,12 @@ impl Graph {
                 None => types.push((*name, value.ty().clone())),
             }
         }
-        let graph = self.specialise(&types)?.expand()?;
+        Ok(types)
+    }
+
+    /// One step of a graph that is specialised.
+    pub(crate) fn run_by_plain_loops(&self, given: &[(&str, Tensor)]) -> Result<Evaluation, GraphError> {
+        let graph = self.expand()?;
         let values = graph.interpret(&graph.results().collect::<Vec<_>>(), given).map_err(|(id, problem)| {
             let node = graph.node(id);
             graph.blame(node.kind().name(), node.origin.as_deref(), node.inputs(), problem)

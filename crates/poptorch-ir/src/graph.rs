@@ -52,6 +52,9 @@ pub struct Graph {
     pub(crate) loss: Option<TensorId>,
     pub(crate) updates: Vec<(TensorId, TensorId)>,
     pub(crate) registry: Registry,
+    pub(crate) is_for_training: bool,
+    /// Whether axes of one name may differ in size.
+    pub(crate) has_loose_dimensions: bool,
 }
 
 impl Graph {
@@ -166,6 +169,27 @@ impl Graph {
             reached[node.index()] = true;
         }
         reached
+    }
+
+    /// Tells the ops that are put together when it is specialised that they are part of a training step.
+    pub fn set_for_training(&mut self) {
+        self.is_for_training = true;
+    }
+
+    /// Whether it has been [set for training](Self::set_for_training).
+    pub fn is_for_training(&self) -> bool {
+        self.is_for_training
+    }
+
+    /// Lets the inputs' axes of one [name](crate::Dim::Open) differ in size, as long as every op accepts that.
+    pub fn loosen_dimensions(&mut self) {
+        self.has_loose_dimensions = true;
+    }
+
+    /// An empty graph with this one's registry and settings.
+    pub(crate) fn successor(&self) -> Self {
+        let Self { is_for_training, has_loose_dimensions, .. } = *self;
+        Self { registry: self.registry.clone(), is_for_training, has_loose_dimensions, ..Self::default() }
     }
 
     /// Drops the outputs whose names `keep` refuses.

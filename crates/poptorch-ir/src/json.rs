@@ -45,6 +45,7 @@ fn dim_json(dim: &Dim) -> Value {
         Dim::Fixed(size) => json!(size),
         Dim::Open(name) => json!(name),
         Dim::Any => Value::Null,
+        Dim::Rest => json!("*"),
     }
 }
 

@@ -85,6 +85,8 @@ pub enum Dim {
     Open(String),
     /// Any size.
     Any,
+    /// Any number of axes, of any sizes. It must be the input's only dimension.
+    Rest,
 }
 
 impl Dim {
@@ -114,6 +116,7 @@ impl fmt::Display for Dim {
             Self::Fixed(size) => write!(f, "{size}"),
             Self::Open(name) => f.write_str(&crate::text::word(name)),
             Self::Any => f.write_str("?"),
+            Self::Rest => f.write_str("*"),
         }
     }
 }
@@ -134,6 +137,11 @@ impl Input {
     /// Its type, if no dimension is open.
     pub fn fixed_type(&self) -> Option<TensorType> {
         Some(TensorType::new(self.dtype, self.dims.iter().map(Dim::size).collect::<Option<Vec<_>>>()?))
+    }
+
+    /// Whether it says how many axes it has.
+    pub fn has_rank(&self) -> bool {
+        self.dims != [Dim::Rest]
     }
 
     pub(crate) fn of_type(name: &str, ty: &TensorType) -> Self {

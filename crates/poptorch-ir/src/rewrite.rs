@@ -16,7 +16,7 @@ impl<'a> Rewriter<'a> {
     /// Starts an empty successor to `old`.
     pub fn new(old: &'a Graph) -> Self {
         let mut new = Builder::verbatim();
-        new.graph.registry = old.registry.clone();
+        new.graph = old.successor();
         Self { old, new, successors: vec![None; old.tensor_count()] }
     }
 
@@ -28,6 +28,10 @@ impl<'a> Rewriter<'a> {
     /// The builder of the new graph, set to give what it adds the label, location and attributes of the old `node`.
     pub fn builder_for(&mut self, node: NodeId) -> &mut Builder {
         self.new.origin = self.old.node(node).origin.clone();
+        &mut self.new
+    }
+
+    pub(crate) fn builder(&mut self) -> &mut Builder {
         &mut self.new
     }
 

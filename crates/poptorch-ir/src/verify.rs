@@ -32,6 +32,7 @@ impl Graph {
             NodeKind::Input(input) => vec![input.fixed_type()],
             NodeKind::State(state) => vec![Some(state.ty.clone())],
             NodeKind::Constant(value) => vec![Some(value.ty().clone())],
+            NodeKind::Op(op) if op.rules().as_composite().is_some() => return Ok(()),
             NodeKind::Op(op) => match op.infer(self, &node.inputs) {
                 Err(OpError::Unregistered { .. }) => return Ok(()),
                 types => types.map_err(|problem| problem.to_string())?,

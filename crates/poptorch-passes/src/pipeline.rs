@@ -102,7 +102,7 @@ impl Pipeline {
                 let step = pass!("optimizer", optimizer.update(&mut builder, &gradients).map(|()| builder.finish()));
                 return_updated(step, &self.anchors)?
             }
-            None => inference_step(graph, inputs)?,
+            None => pass!("specialise", specialise(&self.forward(graph)?, graph, inputs)),
         };
         self.watcher.show(if self.optimizer.is_some() { Stage::Differentiated } else { Stage::Specialised }, &step);
         self.optimise(step)
@@ -131,6 +131,19 @@ impl Pipeline {
         Ok((self.optimise(micro_batch)?, unwatched.optimise(update)?))
     }
 
+    /// What the step specialises: the parts of `model` that it needs, with dropouts and batch norms in its mode.
+    ///
+    /// The result, specialised or not, can take the model's place in [`run`](Self::run).
+    pub fn forward(&self, model: &Graph) -> Result<Graph, PassError> {
+        let mut graph = model.clone();
+        if self.optimizer.is_none() {
+            graph.clear_updates();
+            return Ok(pass!("remove_dead", remove_dead(&graph)));
+        }
+        graph = pass!("remove_dead", remove_dead(&self.precision.for_training(graph)?));
+        Ok(pass!("use_batch_statistics", use_batch_statistics(&graph)))
+    }
+
     /// The forward and backward passes of `model`, and each weight that they reach with its gradient.
     fn backward(
         &self,
@@ -138,9 +151,7 @@ impl Pipeline {
         inputs: &[(&str, TensorType)],
         optimizer: &Optimizer,
     ) -> Result<(Builder, Vec<(TensorId, TensorId)>), PassError> {
-        let mut graph = pass!("remove_dead", remove_dead(&self.precision.for_training(model.clone())?));
-        graph = pass!("use_batch_statistics", use_batch_statistics(&graph));
-        graph = pass!("specialise", specialise(&graph, model, inputs));
+        let graph = pass!("specialise", specialise(&self.forward(model)?, model, inputs));
         self.watcher.show(Stage::Specialised, &graph);
         let anchored = outputs_of_kind(&graph, &self.anchors, Anchored::Gradient);
         let span = tracing::debug_span!("differentiate");
@@ -169,13 +180,6 @@ impl Pipeline {
         self.watcher.show(Stage::Scheduled, &graph);
         Ok(graph)
     }
-}
-
-fn inference_step(model: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, PassError> {
-    let mut graph = model.clone();
-    graph.clear_updates();
-    graph = pass!("remove_dead", remove_dead(&graph));
-    Ok(pass!("specialise", specialise(&graph, model, inputs)))
 }
 
 /// `graph` for the `inputs` that it still has. A name that even the whole `model` lacks is a mistake.

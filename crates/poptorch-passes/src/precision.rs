@@ -42,6 +42,10 @@ impl Precision {
 
     /// Readies a graph of ops to be differentiated.
     pub(crate) fn for_training(self, mut graph: Graph) -> Result<Graph, GraphError> {
+        if graph.is_for_training() {
+            return Ok(graph);
+        }
+        graph.set_for_training();
         if self.checks_floats {
             label_gradients(&mut graph);
         }

@@ -25,6 +25,9 @@ impl Session {
     ///
     /// The file holds their scheduled graphs: nothing specific to this CPU, and no weights unless they are constant.
     pub fn save_executable(&self, path: impl AsRef<Path>, metadata: &[u8]) -> Result<(), Error> {
+        if self.paths.len() > 0 {
+            return Err(Error::SizesInExecutable);
+        }
         let mut programs = Vec::new();
         for program in self.programs.entries() {
             let (task, types) = (self.task(program.mode).expect("it has been compiled"), &program.input_types);

@@ -3,9 +3,10 @@
 use std::sync::{Mutex, PoisonError};
 
 use poptorch_primitive::{Call, CallError, Function};
-use poptorch_tensor::{Tensor, TensorView, TensorViewMut};
+use poptorch_tensor::{Tensor, TensorType, TensorView, TensorViewMut};
 use smallvec::SmallVec;
 
+use super::control::Looping;
 use super::{Attributes, Callee};
 use crate::{Graph, GraphError, OpError, Registry, TensorId};
 
@@ -24,12 +25,17 @@ impl Registry {
         call: &Call,
         mut compile: impl FnMut(Graph) -> Result<Function, E>,
     ) -> Result<Function, E> {
+        let mut repeat = |trips, carried, looping, body: Graph| {
+            let results = body.outputs().filter_map(|(_, result)| body.ty(result).cloned()).collect();
+            let repeat = Repeat { trips, carried, looping, results, body: compile(body)?, idle: Mutex::default() };
+            Ok::<_, E>(Function::new(move |inputs, outputs| repeat.run(inputs, outputs)))
+        };
+        if let Ok(Callee::Scan { trips, carried, looping, body }) = serde_json::from_str(&call.callee) {
+            return repeat(trips, carried, looping, self.nested(&body)?);
+        }
         Ok(match self.resolve(call)? {
             Called::Host(function) | Called::Custom { function, .. } => function,
-            Called::Loop { trips, carried, body } => {
-                let repeat = Repeat { trips, carried, body: compile(*body)?, idle: Mutex::default() };
-                Function::new(move |inputs, outputs| repeat.run(inputs, outputs))
-            }
+            Called::Loop { trips, carried, body } => repeat(trips, carried, Looping::Counted, *body)?,
             Called::If { results, then, otherwise } => {
                 let (then, otherwise) = (compile(*then)?, compile(*otherwise)?);
                 Function::new(move |inputs, outputs| {
@@ -44,11 +50,7 @@ impl Registry {
     /// What `call` stands for, for a backend that lowers loops and conditionals itself.
     pub fn resolve(&self, call: &Call) -> Result<Called, GraphError> {
         let blame = |problem: OpError| GraphError::Op { op: call.name.clone(), problem: problem.into() };
-        let nested = |text: &str| -> Result<_, GraphError> {
-            let mut graph: Graph = text.parse()?;
-            graph.registry = self.clone();
-            Ok(Box::new(graph))
-        };
+        let nested = |text: &str| self.nested(text).map(Box::new);
         let unreadable = |error: serde_json::Error| blame(crate::error::invalid("callee", error.to_string()));
         Ok(match serde_json::from_str(&call.callee).map_err(unreadable)? {
             Callee::Host { function } => {
@@ -68,11 +70,24 @@ impl Registry {
                 });
                 Called::Custom { function, attributes }
             }
+            Callee::Routine { routine } => {
+                Called::Custom { function: routine.function(), attributes: Attributes::default() }
+            }
             Callee::Loop { trips, carried, body } => Called::Loop { trips, carried, body: nested(&body)? },
             Callee::If { results, then, otherwise } => {
                 Called::If { results, then: nested(&then)?, otherwise: nested(&otherwise)? }
             }
+            Callee::Scan { .. } => {
+                let problem = "a long loop that stacks its results or ends on a condition runs only on the CPU".into();
+                return Err(blame(OpError::Refused { problem }));
+            }
         })
+    }
+
+    fn nested(&self, text: &str) -> Result<Graph, GraphError> {
+        let mut graph: Graph = text.parse()?;
+        graph.registry = self.clone();
+        Ok(graph)
     }
 }
 
@@ -84,7 +99,7 @@ impl Registry {
 pub enum Called {
     /// A function of all the call's operands that must run on the host.
     Host(Function),
-    /// A custom op.
+    /// A custom op, or a built-in one that is plain code.
     Custom {
         /// What it computes from all the call's operands.
         function: Function,
@@ -119,6 +134,9 @@ fn clear(outputs: &mut [TensorViewMut]) {
 struct Repeat {
     trips: u64,
     carried: usize,
+    looping: Looping,
+    /// The types of what the body gives: what is carried, then what is stacked.
+    results: Vec<TensorType>,
     body: Function,
     /// Room for what is carried, before and after a trip: one pair for each step that has run beside the others.
     idle: Mutex<Vec<[Vec<Tensor>; 2]>>,
@@ -127,7 +145,7 @@ struct Repeat {
 impl Repeat {
     fn run(&self, inputs: &[TensorView], outputs: &mut [TensorViewMut]) -> Result<(), CallError> {
         let (initial, captures) = inputs.split_at_checked(self.carried).ok_or(MISFIT)?;
-        let fresh = || initial.iter().map(|x| Tensor::zeros(x.ty())).collect::<Result<Vec<_>, _>>();
+        let fresh = || self.results.iter().cloned().map(Tensor::zeros).collect::<Result<Vec<_>, _>>();
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let [mut before, mut after] = match idle {
             Some(pair) => pair,
@@ -135,16 +153,25 @@ impl Repeat {
         };
         before.iter_mut().zip(initial).try_for_each(|(to, from)| copy(from.bytes(), to.bytes_mut()))?;
         for trip in 0..self.trips {
+            if self.looping == Looping::While && before.first().ok_or(MISFIT)?.bytes() == [0] {
+                break;
+            }
             let number = [trip.cast_signed()];
             let number = TensorView::new(&[], &number)?;
-            let views = [number].into_iter().chain(before.iter().map(Tensor::view)).chain(captures.iter().copied());
+            let carried = before.iter().take(self.carried).map(Tensor::view);
+            let views = [number].into_iter().chain(carried).chain(captures.iter().copied());
             (self
                 .body
                 .call(&views.collect::<Few<_>>(), &mut after.iter_mut().map(Tensor::view_mut).collect::<Few<_>>()))
             .map_err(|problem| format!("in trip {trip}, {problem}"))?;
+            for (stack, part) in outputs.iter_mut().zip(&after).skip(self.carried) {
+                let place = stack.bytes_mut().chunks_exact_mut(part.bytes().len().max(1)).nth(trip as usize);
+                copy(part.bytes(), place.unwrap_or_default())?;
+            }
             std::mem::swap(&mut before, &mut after);
         }
-        outputs.iter_mut().zip(&before).try_for_each(|(to, from)| copy(from.bytes(), to.bytes_mut()))?;
+        let mut last = outputs.iter_mut().zip(&before).take(self.carried);
+        last.try_for_each(|(to, from)| copy(from.bytes(), to.bytes_mut()))?;
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push([before, after]);
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::origin::Origin;
 use crate::{Builder, Graph, GraphError, Input, NodeKind, Op, OpError, Registry, TensorId};
 
 /// A constant operand up to this size becomes a constant inside the body, where it can shape ops.
-const INLINED_ELEMENTS: usize = 64;
+pub(crate) const INLINED_ELEMENTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -66,7 +66,10 @@ impl Builder {
         let stand_in = || NodeKind::Input(Input { name: "argument".into(), dtype: DType::Bool, dims: Vec::new() });
         let arguments: Vec<_> =
             arguments.into_iter().map(|ty| self.graph.push(stand_in(), &[], [ty], None)[0]).collect();
+        let outermost = self.body_start;
+        self.body_start.get_or_insert(first_tensor);
         let results = build(self, &arguments).and_then(|results| self.check_own(&results).map(|()| results));
+        self.body_start = outermost;
         let leaks = self.graph.restore_results(outer);
         let (nodes, types) = self.graph.split_off(first_node);
         self.constants.iter_mut().for_each(|constants| constants.retain(|_, id| id.index() < first_tensor));
@@ -174,6 +177,16 @@ impl Body {
         types: &[&TensorType],
         constants: &[Option<&Tensor>],
     ) -> Result<Graph, GraphError> {
+        self.as_graph(registry, types, constants)?.specialise(&[])?.expand()
+    }
+
+    /// The body as it was built, with an input for each of `types`, in whose place any of `constants` is read.
+    pub(super) fn as_graph(
+        &self,
+        registry: &Registry,
+        types: &[&TensorType],
+        constants: &[Option<&Tensor>],
+    ) -> Result<Graph, GraphError> {
         let (mut g, mut given, mut made) = (Builder::new(), Vec::new(), Vec::new());
         g.graph.registry = registry.clone();
         for (number, ty) in types.iter().enumerate() {
@@ -195,12 +208,12 @@ impl Body {
         for (number, result) in find(&g, &self.results, &given, &made)?.into_iter().enumerate() {
             g.output(&format!("result{number}"), result)?;
         }
-        g.finish().specialise(&[])?.expand()
+        Ok(g.finish())
     }
 }
 
 /// Changes only the seed, and in a way that tells an outer loop's trip from an inner one's.
-fn mix(g: &mut Builder, state: TensorId, trip: TensorId) -> Result<TensorId, GraphError> {
+pub(crate) fn mix(g: &mut Builder, state: TensorId, trip: TensorId) -> Result<TensorId, GraphError> {
     let scale = g.constant(Tensor::new([2], &[0x2545_f491_4f6c_dd1d_u64, 1])?);
     let stride = g.constant(Tensor::new([2], &[0x1e37_79b9_7f4a_7c15_u64, 0])?);
     let [state_term, trip_term, scale_term, stride_term] = std::array::from_fn(Term::arg);

@@ -1,7 +1,7 @@
 //! Loops and conditionals. A body is compiled once, however often it runs.
 
 use poptorch_primitive::PrimitiveError;
-use poptorch_tensor::{DType, TensorType};
+use poptorch_tensor::{DType, Tensor, TensorType};
 use serde::{Deserialize, Serialize};
 
 use super::body::Body;
@@ -9,7 +9,7 @@ use super::{Callee, token_type};
 use crate::emit::Emitter;
 use crate::error::invalid;
 use crate::ops::{Backward, Expansion, Gradient, Kind, Rules};
-use crate::{Builder, GraphError, Op, OpError, TensorId};
+use crate::{Builder, Graph, GraphError, Op, OpError, Registry, TensorId};
 
 impl Builder {
     /// Runs `body` `trips` times, first on `initial` and then on its own results, and gives the last of those.
@@ -35,18 +35,30 @@ impl Builder {
         initial: &[TensorId],
         body: impl Fn(&mut Self, TensorId, &[TensorId]) -> Result<Vec<TensorId>, GraphError>,
     ) -> Result<Vec<TensorId>, GraphError> {
+        self.looped(Looping::Counted, trips, initial, body)
+    }
+
+    /// As [`repeat`](Self::repeat), in any way of `looping`.
+    pub(crate) fn looped(
+        &mut self,
+        looping: Looping,
+        trips: u64,
+        initial: &[TensorId],
+        body: impl Fn(&mut Self, TensorId, &[TensorId]) -> Result<Vec<TensorId>, GraphError>,
+    ) -> Result<Vec<TensorId>, GraphError> {
         self.check_own(initial)?;
+        let count = initial.len() + looping.stacked();
         let types = [Some(trip_type())].into_iter().chain(initial.iter().map(|&x| self.graph.ty(x).cloned())).collect();
         let mut captures = Vec::new();
         let mut body = self.nest(types, &mut captures, |g, arguments| body(g, arguments[0], &arguments[1..]))?;
-        if body.result_count() != initial.len() {
+        if body.result_count() != count {
             let problem = format!("it gives {} tensors but carries {}", body.result_count(), initial.len());
             return Err(self.blame("loop", initial, invalid("body", problem)));
         }
         if let Some(at) = captures.iter().position(|&captured| Some(captured) == self.graph.random_state()) {
             body.reseed(1 + initial.len() + at);
         }
-        self.control(Loop { trips, body }.into(), &[initial, &captures].concat(), initial.len())
+        self.control(Loop { trips, looping, body }.into(), &[initial, &captures].concat(), count)
     }
 
     /// The results of `then` if `condition`, a single boolean, is true, and otherwise those of `otherwise`.
@@ -77,8 +89,51 @@ impl Builder {
     }
 }
 
+impl Kind {
+    /// As [`Graph::bodies`].
+    pub(crate) fn bodies(
+        &self,
+        registry: &Registry,
+        operands: &[(TensorType, Option<Tensor>)],
+    ) -> Result<Vec<Graph>, GraphError> {
+        let trip = [(trip_type(), None)];
+        let (bodies, given, varying) = match self {
+            Self::Loop(Loop { body, looping, .. }) => {
+                (vec![body], [&trip, operands].concat(), (1 + body.result_count()).saturating_sub(looping.stacked()))
+            }
+            Self::If(choice) => (vec![&choice.then, &choice.otherwise], operands.iter().skip(1).cloned().collect(), 0),
+            _ => return Ok(Vec::new()),
+        };
+        let types: Vec<_> = given.iter().map(|(ty, _)| ty).collect();
+        let constants: Vec<_> = (0..).zip(&given).map(|(at, (_, it))| it.as_ref().filter(|_| at >= varying)).collect();
+        bodies.into_iter().map(|body| body.as_graph(registry, &types, &constants)).collect()
+    }
+}
+
 fn trip_type() -> TensorType {
     TensorType::new(DType::I64, [])
+}
+
+/// What a loop does besides carrying tensors along.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Looping {
+    #[default]
+    Counted,
+    /// It ends early once the first tensor that it carries, a single boolean, is false.
+    While,
+    /// Its body has so many more results, each of which is stacked along a new first axis.
+    Stacking(usize),
+}
+
+impl Looping {
+    pub(super) fn stacked(self) -> usize {
+        if let Self::Stacking(count) = self { count } else { 0 }
+    }
+
+    fn is_plain(&self) -> bool {
+        matches!(self, Self::Counted | Self::Stacking(0))
+    }
 }
 
 /// Its operands are the first values of what it carries, then what its body captures.
@@ -86,6 +141,8 @@ fn trip_type() -> TensorType {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Loop {
     trips: u64,
+    #[serde(default, skip_serializing_if = "Looping::is_plain")]
+    looping: Looping,
     pub(super) body: Body,
 }
 
@@ -95,7 +152,7 @@ impl Rules for Loop {
     }
 
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
-        let carried = self.body.result_count();
+        let carried = self.body.result_count().saturating_sub(self.looping.stacked());
         let too_few = PrimitiveError::OperandCount { expected: carried, found: inputs.len() };
         let (initial, captures) = inputs.split_at_checked(carried).ok_or(too_few)?;
         let arguments: Vec<_> = [trip_type()].into_iter().chain(initial.iter().map(|&x| cx.ty(x).clone())).collect();
@@ -105,8 +162,18 @@ impl Rules for Loop {
                 format!("it turns carried tensor {number} from {before} into {after}, but must keep its type");
             return Err(invalid("body", problem));
         }
+        for ty in &mut types[carried..] {
+            ty.shape =
+                [usize::try_from(self.trips).unwrap_or(usize::MAX)].iter().chain(ty.shape.iter()).copied().collect();
+            ty.bytes()?;
+        }
         types.extend(self.body.has_effects().then(token_type));
-        cx.primitive(Callee::Loop { trips: self.trips, carried, body: body.to_string() }.call("loop", &types), inputs)
+        let (trips, looping, body) = (self.trips, self.looping, body.to_string());
+        let callee = match looping.is_plain() {
+            true => Callee::Loop { trips, carried, body },
+            false => Callee::Scan { trips, carried, looping, body },
+        };
+        cx.primitive(callee.call("loop", &types), inputs)
     }
 
     fn gradient(&self, _: &mut Emitter, _: &Backward) -> Gradient {

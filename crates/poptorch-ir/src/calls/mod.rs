@@ -17,24 +17,27 @@ use serde::{Deserialize, Serialize};
 
 pub use attributes::{AttributeValue, Attributes};
 pub use bind::Called;
+pub(crate) use body::{INLINED_ELEMENTS, mix};
 pub use custom::{Custom, CustomGradient, CustomOp};
 pub use registry::{OpVersion, Registry, VersionPolicy};
 
-use crate::ops::Kind;
+use crate::ops::{Kind, Routine};
 use crate::{Graph, Node, NodeKind, Op, TensorId};
 
 /// What [`Call::callee`] holds, as JSON. Nested graphs are specialised, expanded, and in the text form.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-enum Callee {
+pub(crate) enum Callee {
     Host { function: String },
     Custom { op: Custom },
+    Routine { routine: Routine },
     Loop { trips: u64, carried: usize, body: String },
+    Scan { trips: u64, carried: usize, looping: control::Looping, body: String },
     If { results: usize, then: String, otherwise: String },
 }
 
 impl Callee {
-    fn call(&self, name: &str, outputs: &[TensorType]) -> Call {
+    pub(crate) fn call(&self, name: &str, outputs: &[TensorType]) -> Call {
         Call::new(name, serde_json::json!(self).to_string(), outputs)
     }
 }

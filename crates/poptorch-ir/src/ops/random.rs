@@ -92,11 +92,11 @@ impl Kind {
         }
     }
 
-    fn has_dropout(&self) -> bool {
+    pub(crate) fn has_dropout(&self) -> bool {
         matches!(self, Self::Dropout(_)) || self.nested().any(Self::has_dropout)
     }
 
-    fn start_dropping(&mut self) {
+    pub(crate) fn start_dropping(&mut self) {
         match self {
             Self::Dropout(dropout) => dropout.when = When::Always,
             _ => self.nested_mut().for_each(Self::start_dropping),

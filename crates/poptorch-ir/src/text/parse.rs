@@ -188,6 +188,7 @@ impl<'a> Parser<'a> {
         let dtype = self.bare()?.parse()?;
         let dims = self.list(|parser| match parser.eat('?') {
             true => Ok(Dim::Any),
+            false if parser.eat('*') => Ok(Dim::Rest),
             false => parser.word().map(|word| match word {
                 Word::Number(size) => Dim::Fixed(size),
                 Word::Name(name) => Dim::Open(name),
