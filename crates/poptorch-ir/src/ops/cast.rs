@@ -5,7 +5,7 @@ use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};
-use crate::emit::{Emitted, Emitter, exactly};
+use crate::emit::{Emitted, Emitter, counting_type, exactly};
 use crate::{Builder, GraphError, OpError, TensorId};
 
 impl Builder {
@@ -103,7 +103,8 @@ impl Rules for Pow {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [base, exponent] = exactly(inputs)?;
         let (dtype, small) = (cx.dtype(base), Self::small_exponent(cx, exponent));
-        let working = if dtype.is_integer() && cx.dtype(exponent).is_float() { DType::F64 } else { dtype };
+        let is_mixed = dtype.is_integer() && cx.dtype(exponent).is_float();
+        let working = if is_mixed { DType::F64 } else { counting_type(dtype) };
         one(cx.map([base, exponent], |[base, exponent]| match small {
             Some(count) => repeated(&base, count),
             None => base.cast(working).pow(exponent.cast(working)).cast(dtype),
@@ -112,18 +113,16 @@ impl Rules for Pow {
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let [base, exponent] = exactly(at.inputs)?;
-        let (working, wanted, small) = (cx.dtype(base), cx.dtype(at.x()), Self::small_exponent(cx, exponent));
+        let (wanted, small) = (cx.dtype(at.x()), Self::small_exponent(cx, exponent));
+        let working = counting_type(cx.dtype(base));
         let wide = cx.map([base, exponent, at.y, at.dy], |[base, exponent, y, dy]| {
-            let exponent = exponent.cast(working);
+            let [base, exponent, y, dy] = [base, exponent, y, dy].map(|term| term.cast(working));
             match (at.input, small) {
                 (0, Some(count)) => dy * f64::from(count) * repeated(&base, count - 1),
                 (0, None) => exponent.equal(0.0).select(0.0, dy * &exponent * base.pow(&exponent - 1.0)),
-                _ => base
-                    .equal(0.0)
-                    .and(Term::from(0.0).less_equal(exponent))
-                    .select(0.0, dy * y * base.log())
-                    .cast(wanted),
+                _ => base.equal(0.0).and(Term::from(0.0).less_equal(exponent)).select(0.0, dy * y * base.log()),
             }
+            .cast(wanted)
         })?;
         cx.sum_to(wide, &cx.shape(at.x())).map(Some)
     }

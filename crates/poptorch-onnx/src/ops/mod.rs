@@ -1,5 +1,6 @@
 //! The table of ONNX ops, each with the rule that maps it onto the builder's.
 
+mod control;
 mod elementwise;
 mod functions;
 mod index;
@@ -13,10 +14,9 @@ mod products;
 mod quantised;
 mod random;
 mod recurrent;
-mod reduce;
 mod scatter;
+mod sequence;
 mod sorting;
-mod split;
 mod totals;
 mod transformer;
 mod view;
@@ -25,8 +25,7 @@ mod vision;
 use poptorch_ir::{Builder as B, GraphError, TensorId};
 
 use self::elementwise::{binary, fold, swapped, unary, with_alpha};
-use self::reduce::reduce;
-pub(crate) use self::split::Parts;
+pub(crate) use self::sequence::takes_any_form;
 pub(crate) use self::quantised::widen_narrow_types;
 use crate::error::{ModelProblem, Result};
 use crate::node::Node;
@@ -43,6 +42,8 @@ type Table = &'static [(&'static str, i64, Rule)];
 const TABLES: &[Table] = &[
     // One on each line.
     OPS,
+    control::OPS,
+    sequence::OPS,
     losses::OPS,
     ngrams::OPS,
     optimizers::OPS,
@@ -109,14 +110,12 @@ const OPS: Table = &[
     ("Relu", 1, |n| unary(n, B::relu)),
     ("Reshape", 1, view::reshape),
     ("Selu", 1, elementwise::selu),
-    ("SequenceAt", 11, split::sequence_at),
     ("Shape", 1, view::shape),
     ("Sigmoid", 1, |n| unary(n, B::sigmoid)),
     ("Size", 1, view::size),
     ("Slice", 1, index::slice),
     ("Softplus", 1, |n| unary(n, B::softplus)),
     ("Softsign", 1, elementwise::softsign),
-    ("SplitToSequence", 11, split::split_to_sequence),
     ("Sqrt", 1, |n| unary(n, B::sqrt)),
     ("Squeeze", 1, view::squeeze),
     ("Sub", 1, |n| binary(n, B::sub)),
