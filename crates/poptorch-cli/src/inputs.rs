@@ -182,10 +182,9 @@ fn keys<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> String {
 fn conform(tensor: &Tensor, input: &Input) -> Result<Tensor> {
     let (shape, from, to) = (tensor.shape(), tensor.dtype(), input.dtype);
     let agrees = input.dims.iter().zip(shape.iter()).skip(1).all(|(dim, &size)| dim.size().is_none_or(|n| n == size));
-    if shape.rank() != input.dims.len() || !agrees {
+    if input.has_rank() && (shape.rank() != input.dims.len() || !agrees) {
         bail!("reshape or transpose it to that shape, with a row for each example on the first axis");
     }
-    ensure!(shape.first() != Some(&0), "it has no rows, so give at least one");
     if from == to {
         return Ok(tensor.clone());
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use poptorch_ir::{Dim, Graph, Input};
 use poptorch_tensor::{DType, Scalar, Shape, Tensor, TensorType};
-use poptorch_train::Loss;
+use poptorch_train::{Loss, ends_in_linear_layer};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -34,12 +34,13 @@ impl Maker {
         batch_size: usize,
         rows: usize,
     ) -> Result<Tensor> {
-        let output = sample.outputs().filter_map(|(_, tensor)| sample.ty(tensor)).find(|ty| ty.dtype.is_float());
-        let sizes = output.map_or(&[][..], |ty| &ty.shape);
+        let output = sample.outputs().filter_map(|(_, x)| Some((x, sample.ty(x)?))).find(|(_, ty)| ty.dtype.is_float());
+        let sizes = output.map_or(&[][..], |(_, ty)| &ty.shape);
+        let is_linear = output.is_some_and(|(output, _)| ends_in_linear_layer(sample, output));
         let (leading, rest) = sizes.split_first().unwrap_or((&batch_size, &[]));
         let shape = |rest: &[usize]| Shape::from([&[leading / batch_size * rows], rest].concat());
-        match rest {
-            [classes @ (2..), positions @ ..] if loss.is_none_or(Loss::takes_classes) => {
+        match if is_linear { rest.split_last() } else { rest.split_first() } {
+            Some((classes @ (2..), positions)) if loss.is_none_or(Loss::takes_classes) => {
                 let ty = TensorType::new(DType::I64, shape(positions));
                 self.fill(ty, |random| random.random_range(0..*classes as i64).into())
             }
@@ -57,12 +58,12 @@ impl Maker {
 pub(crate) fn type_of(input: &Input, rows: Option<usize>, model: &Model, given: &Given) -> Result<TensorType> {
     let shared = |dim: &Dim| {
         model.graph.inputs().zip(&model.inputs).find_map(|((_, declared), narrowed)| {
-            let axis = declared.dims.iter().position(|known| known == dim && *dim != Dim::Any)?;
+            let axis = declared.dims.iter().position(|known| known == dim && !matches!(dim, Dim::Any | Dim::Rest))?;
             narrowed.dims[axis].size().or_else(|| Some(given.get(&declared.name)?.shape()[axis]))
         })
     };
     let sizes = input.dims.iter().enumerate().map(|(axis, dim)| match (axis, dim.size().or_else(|| shared(dim))) {
-        (0, known) => rows.or(known).or(Some(1)),
+        (0, known) if input.has_rank() => rows.or(known).or(Some(1)),
         (_, known) => known,
     });
     let name = &input.name;

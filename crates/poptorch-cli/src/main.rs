@@ -12,11 +12,14 @@ mod bench;
 mod demo;
 mod destinations;
 mod devices;
+mod export;
 mod inputs;
+mod inspect;
 mod logging;
 mod loss_log;
 mod made_up;
 mod model;
+mod obstacles;
 mod optimizer;
 mod options;
 mod per_op;
@@ -27,6 +30,8 @@ mod report;
 mod run;
 mod train;
 mod unavailable;
+mod unbatched;
+mod weights;
 mod workload;
 
 use std::io::{self, Write};
@@ -40,7 +45,8 @@ use crate::report::Format;
 fn main() -> ExitCode {
     let Err(error) = execute(unavailable::parse()) else { return ExitCode::SUCCESS };
     // With standard error closed, the exit status is all that is left to say it.
-    let _ = writeln!(io::stderr(), "error: {}", message(&error));
+    let lines: Vec<_> = model::with_batch_advice(message(&error)).lines().map(report::harmless).collect();
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
     ExitCode::from(if error.is::<WrongCall>() || purpose::blames_settings(&error) { 2 } else { 1 })
 }
 
@@ -52,7 +58,9 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Run(args) => run::run(&args),
         Command::Train(args) => train::train(&args, format),
         Command::Bench(args) => bench::bench(&args),
+        Command::Inspect(args) => inspect::inspect(&args),
         Command::Profile(args) => profile::profile(&args),
+        Command::Export(args) => export::export(&args),
         Command::Devices => devices::list(),
         Command::Options { key } => options::list(key.as_deref()),
     }?;

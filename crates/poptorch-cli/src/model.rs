@@ -5,11 +5,12 @@ use std::num::NonZeroUsize;
 use anyhow::Result;
 use poptorch_ir::{Dim, Graph, GraphError, Input, Role};
 use poptorch_onnx::{OnnxError, OnnxModel};
-use poptorch_train::fixed_batch_size;
+use poptorch_train::{fix_batch, fixed_batch_size};
 use wildmatch::WildMatch;
 
 use crate::args::{ModelArgs, wrong_call};
 use crate::inputs::Given;
+use crate::report::harmless;
 
 pub(crate) struct Model {
     pub(crate) file: OnnxModel,
@@ -22,8 +23,18 @@ pub(crate) struct Model {
 
 impl Model {
     pub(crate) fn open(args: &ModelArgs, import: fn(&OnnxModel) -> Result<Graph, OnnxError>) -> Result<Self> {
-        let file = OnnxModel::open(&args.path)?;
+        let file = crate::weights::load(OnnxModel::open(&args.path)?, args)?;
         let graph = import(&file)?;
+        Self::new(file, graph, args)
+    }
+
+    pub(crate) fn new(file: OnnxModel, mut graph: Graph, args: &ModelArgs) -> Result<Self> {
+        if let Some(rows) = args.exported_batch.map(NonZeroUsize::get) {
+            if let Some(fixed) = fixed_batch_size(&graph).filter(|&fixed| fixed != rows) {
+                return Err(wrong_call(format!("--exported-batch is {rows} but the model declares {fixed}; leave it out")));
+            }
+            graph = fix_batch(&graph, rows)?;
+        }
         let mut inputs: Vec<_> = graph.inputs().map(|(_, input)| input.clone()).collect();
         for (name, sizes) in &args.shapes {
             let at = position_of(&inputs, name)?;
@@ -57,7 +68,7 @@ impl Model {
 
     /// Shows why training this file may not be what its owner expects.
     pub(crate) fn warn_of_training(&self) {
-        self.file.training_warnings().for_each(|warning| tracing::warn!("{warning}"));
+        self.file.training_warnings().for_each(|warning| tracing::warn!("{}", harmless(warning)));
     }
 
     /// Stops the weights that match any of `patterns` from being trained. Each pattern has to match one.
@@ -74,6 +85,14 @@ impl Model {
     }
 }
 
+/// Adds the flag to the cure of a reshape that does not fit, which knows of no flags.
+pub(crate) fn with_batch_advice(message: String) -> String {
+    match message.contains("if the shape holds a batch size") {
+        true => message + ", or name that size with --exported-batch N",
+        false => message,
+    }
+}
+
 /// Where the input that a flag names is among `inputs`.
 pub(crate) fn position_of(inputs: &[Input], name: &str) -> Result<usize> {
     let names = || inputs.iter().map(|input| input.name.as_str());
@@ -83,7 +102,7 @@ pub(crate) fn position_of(inputs: &[Input], name: &str) -> Result<usize> {
 fn narrow(input: &mut Input, sizes: &[usize]) -> Result<()> {
     let agrees = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
     anyhow::ensure!(
-        input.dims.len() == sizes.len() && input.dims.iter().zip(sizes).all(agrees),
+        !input.has_rank() || (input.dims.len() == sizes.len() && input.dims.iter().zip(sizes).all(agrees)),
         "--shape gives `{}` the shape {sizes:?}, but the model takes {input}; give every axis, and keep fixed ones",
         input.name
     );

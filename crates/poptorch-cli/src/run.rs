@@ -16,15 +16,19 @@ use crate::inputs::Given;
 use crate::model::Model;
 use crate::purpose::{Purpose, batches_per_step};
 use crate::report::Report;
+use crate::unbatched;
 
 pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options(Purpose::Run)?);
-    let model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
-    let given = Given::read(&model.inputs, &args.model.inputs, None)?;
+    let mut model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
+    let mut given = Given::read(&model.inputs, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
-    let used = given.paths.iter().chain([&args.model.path]).map(AsRef::as_ref).chain(model.file.data_files());
-    destinations::check("--output", &args.output, used)?;
+    let used = given.paths.iter().chain([&args.model.path]).chain(&args.model.weights);
+    destinations::check("--output", &args.output, used.map(AsRef::as_ref).chain(model.file.data_files()))?;
 
+    if batches_per_step(&options) > 1 || !model.takes_at_once(&given) {
+        unbatched::build_in(&mut model, &mut given)?;
+    }
     let outputs = match model.batch_size() {
         rows if batches_per_step(&options) > 1 => in_groups(model.graph, options, &given, rows),
         Some(rows) if !model.takes_at_once(&given) => in_batches(model.graph, options, &given.dataset()?, rows),
@@ -84,7 +88,14 @@ fn in_batches(graph: Graph, options: Options, data: &Dataset, batch_size: usize)
         ),
         other => other.into(),
     })?;
-    let (one, whole) = (graph.specialise(&types(batch_size))?, graph.specialise(&types(data.rows()))?);
+    let specialised = |rows| match graph.specialise(&types(rows)) {
+        Err(error) if error.needs_data() => Err(anyhow!(
+            "its shapes depend on the data, so the outputs of several batches cannot be joined; \
+             run all the rows at once, without --batch-size, `device_iterations` or `replication_factor`"
+        )),
+        graph => Ok(graph?),
+    };
+    let (one, whole) = (specialised(batch_size)?, specialised(data.rows())?);
     let (mut joined, batches) = (Vec::new(), batches_per_step(&options));
     for ((name, part), (_, all)) in one.outputs().zip(whole.outputs()) {
         let (part, all) = one.ty(part).zip(whole.ty(all)).context("an output has no shape")?;

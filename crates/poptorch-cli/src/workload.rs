@@ -161,7 +161,14 @@ impl Workload {
                 let size = poptorch_train::fixed_batch_size(&model.graph).unwrap_or(batch_size);
                 let resized = |tensor: &Tensor| TensorType::new(tensor.dtype(), tensor.shape().with(0, size));
                 let types: Vec<_> = inputs.iter().map(|(name, tensor)| (name, resized(tensor))).collect();
-                Some(maker.labels(&model.graph.specialise(&types)?, loss, size, rows)?)
+                let sample = match model.graph.specialise(&types) {
+                    Err(error) if error.needs_data() => {
+                        let batch = inputs.iter().map(|(name, tensor)| Ok((name, first_rows(tensor, size)?)));
+                        model.graph.specialise_to(&batch.collect::<Result<Vec<_>>>()?)
+                    }
+                    sample => sample,
+                };
+                Some(maker.labels(&sample?, loss, size, rows)?)
             }
         };
 

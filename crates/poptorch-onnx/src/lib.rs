@@ -19,20 +19,37 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod arrange;
+mod body;
 mod error;
+mod export;
 mod external;
+mod functions;
 mod import;
 mod later;
+mod load;
 mod lossless;
 mod model;
 mod node;
 mod ops;
 mod proto;
 mod save;
+mod scope;
+mod source;
+mod sparse;
+mod state_dict;
+mod stored;
+mod summary;
+mod template;
 mod tensor;
 #[cfg(test)]
 mod tests;
 mod weights;
+mod widen;
 
 pub use error::{ModelProblem, OnnxError, Unsupported};
+pub use export::Export;
 pub use model::OnnxModel;
+pub use summary::{Declared, ModelSummary};
+pub use template::ModelTemplate;
+pub use state_dict::{Coverage, StateDict};

@@ -1,19 +1,17 @@
-use std::io::ErrorKind;
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use poptorch_ir::Graph;
 use poptorch_tensor::Tensor;
-use prost::Message;
-use prost::bytes::Bytes;
 
-use crate::error::{ModelProblem, OnnxError, Result};
+use crate::error::{OnnxError, Result};
 use crate::lossless::Lossless;
 use crate::proto::ModelProto;
+use crate::state_dict::{Coverage, StateDict};
 use crate::weights::Weights;
-use crate::{external, import, save};
+use crate::{ModelSummary, ModelTemplate, import, load, save, widen};
 
-/// An ONNX file in memory, with its external data.
+/// An ONNX file in memory, with its external data. The graphs that it gives share its weights.
 #[derive(Clone)]
 pub struct OnnxModel {
     path: PathBuf,
@@ -26,7 +24,8 @@ impl OnnxModel {
     /// Reads the model at `path` and any data files beside it. None of them is read again.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
         let path = path.as_ref();
-        let (mut proto, data_files) = read(path).map_err(|problem| OnnxError::loading(path, problem))?;
+        let (mut proto, data_files) = load::load(path).map_err(|problem| OnnxError::loading(path, problem))?;
+        crate::arrange::arrange(&mut proto).map_err(|problem| OnnxError::loading(path, problem))?;
         let weights = Weights::choose(&mut proto);
         Ok(Self { path: path.into(), data_files, proto, weights })
     }
@@ -34,6 +33,11 @@ impl OnnxModel {
     /// The files beside the model that hold its tensors, in no particular order. Writing over one would break it.
     pub fn data_files(&self) -> impl Iterator<Item = &Path> {
         self.data_files.iter().map(PathBuf::as_path)
+    }
+
+    /// Its inputs, outputs, ops and weights, even if it cannot be imported.
+    pub fn summary(&self) -> ModelSummary {
+        ModelSummary::of(&self.proto, &self.weights)
     }
 
     /// The model as a graph, with its open dimensions kept and its trainable weights chosen.
@@ -51,6 +55,14 @@ impl OnnxModel {
         import::import(&proto, &self.weights).map_err(|problem| OnnxError::loading(&self.path, problem))
     }
 
+    /// As [`graph_for_training`](Self::graph_for_training), with `f32` in place of `f16` and `bf16` throughout, inputs
+    /// included. Gradients and updates that 16 bits would lose then survive. [`save`](Self::save) rounds the weights.
+    pub fn graph_for_training_in_f32(&self) -> Result<Graph, OnnxError> {
+        let mut wide = self.clone();
+        widen::widen(&mut wide.proto).map_err(|problem| OnnxError::loading(&self.path, problem))?;
+        wide.graph_for_training()
+    }
+
     /// The ways in which training this file may differ from training the model that it was exported from, each with
     /// its cure. Show them to whoever trains it; they do not concern inference.
     pub fn training_warnings(&self) -> impl Iterator<Item = &str> {
@@ -58,6 +70,7 @@ impl OnnxModel {
     }
 
     /// Writes the model to `path`, in inference mode, with `weights` replacing the weights and buffers so named.
+    /// One of `f32` is rounded if the model holds it in 16 bits.
     ///
     /// The file is written whole or not at all, and may be the one that was opened. A model too large for one file
     /// keeps its tensors in a new `.data` file beside it.
@@ -66,54 +79,32 @@ impl OnnxModel {
         path: impl AsRef<Path>,
         weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<(), OnnxError> {
-        let (path, mut proto) = (path.as_ref(), self.proto.clone());
-        save::replace_weights(proto.main_mut(), weights).map_err(|problem| OnnxError::saving(path, problem))?;
-        save::leave_training_mode(proto.main_mut());
-        save::write(proto, path, save::PROTOBUF_LIMIT)
+        save::save(self.proto.clone(), path.as_ref(), weights)
+    }
+
+    /// Replaces its weights and buffers by those of a `.safetensors` file, converted to its own float types. Returns a
+    /// warning for each name that was changed or left out; show them. After an error nothing has changed.
+    ///
+    /// The file may have tensors that the model has no use for, and a tied one under any of its names. If no name
+    /// matches, a prefix such as `model.` may differ.
+    pub fn load_weights(&mut self, path: impl AsRef<Path>, coverage: Coverage) -> Result<Vec<String>, OnnxError> {
+        self.state_dict().load(self.proto.main_mut(), path.as_ref(), coverage)
+    }
+
+    /// What is needed to save a session's weights as a `.safetensors` file that PyTorch's `load_state_dict` takes.
+    pub fn state_dict(&self) -> StateDict {
+        StateDict::of(self.proto.main(), &self.weights)
+    }
+
+    /// Lets go of the weights and buffers that `names` lists. A session that trains a graph of this model copies each
+    /// weight that the model still holds.
+    pub fn without_weights<'a>(self, names: impl IntoIterator<Item = &'a str>) -> ModelTemplate {
+        ModelTemplate::new(self.proto, &names.into_iter().collect())
     }
 }
 
 impl fmt::Debug for OnnxModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("OnnxModel").field("path", &self.path).finish_non_exhaustive()
-    }
-}
-
-/// Files that are mistaken for models: how each starts, what it is, and the cure.
-const LOOKALIKES: [(&[u8], &str, &str); 6] = [
-    (b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint", "export the model with `torch.onnx.export`"),
-    (b"\x80\x02", "a Python pickle", "export the model with `torch.onnx.export`"),
-    (b"\x93NUMPY", "a NumPy array", "give the path of the .onnx file"),
-    (b"\x1f\x8b", "a gzip archive", "unpack it first"),
-    (b"version https://git-lfs", "a Git LFS pointer", "fetch the model with `git lfs pull`"),
-    (b"<!", "a web page", "download the model's raw file"),
-];
-
-fn read(path: &Path) -> Result<(Lossless<ModelProto>, Vec<PathBuf>)> {
-    let bytes = Bytes::from(fs::read(path).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => ModelProblem::Missing,
-        _ if path.is_dir() => ModelProblem::Folder,
-        _ => ModelProblem::Io(error),
-    })?);
-    if bytes.is_empty() {
-        return Err(ModelProblem::Empty);
-    }
-    let mut proto = decode(bytes.clone()).map_err(|detail| {
-        match LOOKALIKES.iter().find(|(start, ..)| bytes.starts_with(start)) {
-            Some(&(_, found, cure)) => ModelProblem::Foreign { found, cure },
-            None => ModelProblem::Damaged { detail: detail.into() },
-        }
-    })?;
-    let data_files = external::read_into(&mut proto, path)?;
-    Ok((proto, data_files))
-}
-
-fn decode(bytes: Bytes) -> Result<Lossless<ModelProto>, &'static str> {
-    let proto = Lossless::<ModelProto>::decode(bytes).map_err(|_| "it does not parse")?;
-    // A file cut between two fields still parses.
-    match (&proto.graph, &proto.opset_import[..]) {
-        (None, _) => Err("it holds no graph"),
-        (_, []) => Err("it names no opset"),
-        _ => Ok(proto),
     }
 }

@@ -1,9 +1,8 @@
 //! The parts of `onnx.proto` that this crate reads or changes.
 
-use prost::bytes::Bytes;
-
 use crate::error::Result;
 use crate::lossless::{Lossless, messages};
+pub(crate) use crate::stored::TensorProto;
 
 messages! {
     ModelProto {
@@ -18,10 +17,19 @@ messages! {
         2 [int64, optional] version: Option<i64>,
     }
     FunctionProto {
+        1 [string, optional] name: Option<String>,
+        4 [string, repeated] input: Vec<String>,
+        5 [string, repeated] output: Vec<String>,
+        6 [string, repeated] attribute: Vec<String>,
         7 [message, repeated] node: Vec<Lossless<NodeProto>>,
+        9 [message, repeated] opset_import: Vec<Lossless<OperatorSetIdProto>>,
+        10 [string, optional] domain: Option<String>,
+        11 [message, repeated] attribute_proto: Vec<Lossless<AttributeProto>>,
+        13 [string, optional] overload: Option<String>,
     }
     GraphProto {
         1 [message, repeated] node: Vec<Lossless<NodeProto>>,
+        2 [string, optional] name: Option<String>,
         5 [message, repeated] initializer: Vec<Lossless<TensorProto>>,
         11 [message, repeated] input: Vec<Lossless<ValueInfoProto>>,
         12 [message, repeated] output: Vec<Lossless<ValueInfoProto>>,
@@ -36,6 +44,7 @@ messages! {
         4 [string, optional] op_type: Option<String>,
         5 [message, repeated] attribute: Vec<Lossless<AttributeProto>>,
         7 [string, optional] domain: Option<String>,
+        8 [string, optional] overload: Option<String>,
         9 [message, repeated] metadata_props: Vec<Lossless<Entry>>,
     }
     AttributeProto {
@@ -47,24 +56,16 @@ messages! {
         6 [message, optional] g: Option<Lossless<GraphProto>>,
         7 [float, repeated, packed = "false"] floats: Vec<f32>,
         8 [int64, repeated, packed = "false"] ints: Vec<i64>,
+        9 [bytes = "vec", repeated] strings: Vec<Vec<u8>>,
+        14 [message, optional] tp: Option<Lossless<TypeProto>>,
         20 [int32, optional] kind: Option<i32>,
-    }
-    TensorProto {
-        1 [int64, repeated, packed = "false"] dims: Vec<i64>,
-        2 [int32, optional] data_type: Option<i32>,
-        4 [float, repeated] float_data: Vec<f32>,
-        5 [int32, repeated] int32_data: Vec<i32>,
-        7 [int64, repeated] int64_data: Vec<i64>,
-        8 [string, optional] name: Option<String>,
-        9 [bytes = "bytes", optional] raw_data: Option<Bytes>,
-        10 [double, repeated] double_data: Vec<f64>,
-        11 [uint64, repeated] uint64_data: Vec<u64>,
-        13 [message, repeated] external_data: Vec<Lossless<Entry>>,
-        14 [int32, optional] data_location: Option<i32>,
+        21 [string, optional] ref_attr_name: Option<String>,
+        22 [message, optional] sparse_tensor: Option<Lossless<SparseTensorProto>>,
     }
     SparseTensorProto {
         1 [message, optional] values: Option<Lossless<TensorProto>>,
         2 [message, optional] indices: Option<Lossless<TensorProto>>,
+        3 [int64, repeated, packed = "false"] dims: Vec<i64>,
     }
     ValueInfoProto {
         1 [string, optional] name: Option<String>,
@@ -73,6 +74,8 @@ messages! {
     }
     TypeProto {
         1 [message, optional] tensor_type: Option<Lossless<TensorTypeProto>>,
+        4 [bytes = "vec", optional] sequence_type: Option<Vec<u8>>,
+        9 [bytes = "vec", optional] optional_type: Option<Vec<u8>>,
     }
     TensorTypeProto {
         1 [int32, optional] elem_type: Option<i32>,
@@ -98,8 +101,11 @@ pub(crate) enum AttributeKind {
     Int = 2,
     String = 3,
     Tensor = 4,
+    Graph = 5,
     Floats = 6,
     Ints = 7,
+    Strings = 8,
+    Type = 13,
 }
 
 /// The value under `key`.
@@ -148,15 +154,12 @@ impl ModelProto {
 impl GraphProto {
     /// The name of each value that a node reads or the graph returns, once for each time.
     pub(crate) fn reads(&self) -> impl Iterator<Item = &str> {
-        let operands = self.node.iter().flat_map(|node| &node.input).map(String::as_str);
+        let operands = self.node.iter().flat_map(|node| node.reads());
         operands.chain(self.output.iter().map(|output| output.name())).filter(|name| !name.is_empty())
     }
 
     fn visit_tensors(&mut self, visit: Visitor) -> Result<()> {
-        for sparse in &mut self.sparse_initializer {
-            sparse.values.iter_mut().try_for_each(|tensor| visit(tensor))?;
-            sparse.indices.iter_mut().try_for_each(|tensor| visit(tensor))?;
-        }
+        self.sparse_initializer.iter_mut().try_for_each(|sparse| sparse.visit_tensors(visit))?;
         self.initializer.iter_mut().try_for_each(|tensor| visit(tensor))?;
         self.node.iter_mut().try_for_each(|node| node.visit_tensors(visit))
     }
@@ -172,8 +175,15 @@ impl NodeProto {
     fn visit_tensors(&mut self, visit: Visitor) -> Result<()> {
         self.attribute.iter_mut().try_for_each(|attribute| {
             attribute.t.iter_mut().try_for_each(|tensor| visit(tensor))?;
+            attribute.sparse_tensor.iter_mut().try_for_each(|sparse| sparse.visit_tensors(visit))?;
             attribute.g.iter_mut().try_for_each(|graph| graph.visit_tensors(visit))
         })
+    }
+}
+
+impl SparseTensorProto {
+    fn visit_tensors(&mut self, visit: Visitor) -> Result<()> {
+        self.values.iter_mut().chain(&mut self.indices).try_for_each(|tensor| visit(tensor))
     }
 }
 
@@ -182,7 +192,7 @@ impl ValueInfoProto {
     pub(crate) fn of_tensor(name: &str, elem_type: i32, dims: impl IntoIterator<Item = Dimension>) -> Self {
         let shape = TensorShapeProto { dim: dims.into_iter().map(Into::into).collect() };
         let tensor = TensorTypeProto { elem_type: Some(elem_type), shape: Some(shape.into()) };
-        let ty = TypeProto { tensor_type: Some(tensor.into()) };
+        let ty = TypeProto { tensor_type: Some(tensor.into()), ..TypeProto::default() };
         Self { name: Some(name.into()), ty: Some(ty.into()), ..Self::default() }
     }
 }

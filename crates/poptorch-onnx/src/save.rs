@@ -1,18 +1,22 @@
 //! Writing a model back with new weights.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use poptorch_data::{check_writable, write_atomically};
-use poptorch_tensor::Tensor;
+use poptorch_tensor::{DType, Scalar, Tensor};
 use prost::Message;
+use prost::encoding::{self, WireType, message};
 
 use crate::error::{ModelProblem, OnnxError, Result};
 use crate::external::EXTERNAL;
 use crate::lossless::Lossless;
-use crate::proto::{GraphProto, ModelProto, entry};
+use crate::proto::{GraphProto, ModelProto, TensorProto, entry};
+use crate::stored::little_endian;
+use crate::widen::is_narrow;
 
 /// The largest message that other protobuf readers accept.
 pub(crate) const PROTOBUF_LIMIT: usize = i32::MAX as usize;
@@ -23,7 +27,17 @@ const SMALLEST_EXTERNAL: usize = 1024;
 /// External tensors start on a page, so that readers can map them.
 const PAGE: usize = 4096;
 
-pub(crate) fn replace_weights<'a>(
+pub(crate) fn save<'a>(
+    mut model: Lossless<ModelProto>,
+    path: &Path,
+    weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> Result<(), OnnxError> {
+    replace_weights(model.main_mut(), weights).map_err(|problem| OnnxError::saving(path, problem))?;
+    leave_training_mode(model.main_mut());
+    write(model, path, PROTOBUF_LIMIT)
+}
+
+fn replace_weights<'a>(
     graph: &mut GraphProto,
     weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> Result<()> {
@@ -31,6 +45,15 @@ pub(crate) fn replace_weights<'a>(
     for (name, value) in weights {
         let old = by_name.get_mut(name).ok_or_else(|| ModelProblem::UnknownWeight { name: name.into() })?;
         let expected = old.ty()?;
+        if is_narrow(expected.dtype) && value.dtype() == DType::F32 && expected.shape == *value.shape() {
+            let rounded = value.cast(expected.dtype)?;
+            let is_finite = |number: Scalar| number.to_f64().is_finite();
+            if value.scalars().zip(rounded.scalars()).any(|(wide, narrow)| is_finite(wide) && !is_finite(narrow)) {
+                return Err(ModelProblem::WeightRange { name: name.into(), dtype: expected.dtype });
+            }
+            old.set_data(&rounded);
+            continue;
+        }
         if expected != *value.ty() {
             let (expected, found) = (expected.into(), value.ty().clone().into());
             return Err(ModelProblem::WeightType { name: name.into(), expected, found });
@@ -42,6 +65,7 @@ pub(crate) fn replace_weights<'a>(
 
 /// Makes each batch norm use its running statistics, unless the graph reads its new ones, and each dropout inactive.
 pub(crate) fn leave_training_mode(graph: &mut GraphProto) {
+    graph.node.iter_mut().flat_map(|node| node.subgraphs_mut()).for_each(leave_training_mode);
     let read: HashSet<_> = graph.reads().map(String::from).collect();
     let mut dropped = HashSet::new();
     for node in graph.node.iter_mut().filter(|node| node.op_type() == "BatchNormalization") {
@@ -57,26 +81,23 @@ pub(crate) fn leave_training_mode(graph: &mut GraphProto) {
 
 /// Writes one file if it takes no more than `limit` bytes, and else two.
 pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) -> Result<(), OnnxError> {
-    let write_model =
-        |model: &Lossless<ModelProto>| write_atomically(path, |file| file.write_all(&model.encode_to_vec()));
+    let write_model = |model| write_atomically(path, |file| encode(model, file));
     if model.encoded_len() <= limit {
-        return Ok(write_model(&model)?);
+        return Ok(write_model(model)?);
     }
     check_writable(path)?;
     let location = unused_data_name(path);
     let (mut parts, mut end) = (Vec::new(), 0_usize);
     let moved = model.visit_tensors(&mut |tensor| {
-        if let Some(value) = tensor.raw_data.is_none().then(|| tensor.value().ok()).flatten() {
-            tensor.set_data(&value);
-        }
-        if let Some(bytes) = tensor.raw_data.take_if(|bytes| bytes.len() >= SMALLEST_EXTERNAL) {
+        tensor.hold_typed_data();
+        let length = raw(tensor).len();
+        if length >= SMALLEST_EXTERNAL {
             let start = end.next_multiple_of(PAGE);
-            tensor.external_data =
-                vec![entry("location", &location), entry("offset", start), entry("length", bytes.len())];
+            parts.push((start - end, tensor.clone()));
+            end = start + length;
+            tensor.clear_data();
+            tensor.external_data = vec![entry("location", &location), entry("offset", start), entry("length", length)];
             tensor.data_location = Some(EXTERNAL);
-            let gap = start - end;
-            end = start + bytes.len();
-            parts.push((gap, bytes));
         }
         Ok(())
     });
@@ -85,9 +106,31 @@ pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) 
     write_atomically(&data, |file| {
         parts
             .iter()
-            .try_for_each(|(gap, bytes)| file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(bytes)))
+            .try_for_each(|(gap, tensor)| file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(&raw(tensor))))
     })?;
-    Ok(write_model(&model).inspect_err(|_| drop(fs::remove_file(&data)))?)
+    Ok(write_model(model).inspect_err(|_| drop(fs::remove_file(&data)))?)
+}
+
+fn raw(tensor: &TensorProto) -> Cow<'_, [u8]> {
+    tensor.held.as_ref().map_or_else(|| tensor.raw_data.as_deref().unwrap_or_default().into(), little_endian)
+}
+
+/// Encodes one initializer at a time, so that there is never a second copy of them all.
+fn encode(mut model: Lossless<ModelProto>, file: &mut impl Write) -> io::Result<()> {
+    const GRAPH: u32 = 7;
+    const INITIALIZER: u32 = 5;
+    let mut graph = model.graph.take().unwrap_or_default();
+    let mut bytes = model.encode_to_vec();
+    encoding::encode_key(GRAPH, WireType::LengthDelimited, &mut bytes);
+    encoding::encode_varint(graph.encoded_len() as u64, &mut bytes);
+    let initializers = std::mem::take(&mut graph.initializer);
+    graph.encode_raw(&mut bytes);
+    file.write_all(&bytes)?;
+    initializers.iter().try_for_each(|tensor| {
+        bytes.clear();
+        message::encode(INITIALIZER, tensor, &mut bytes);
+        file.write_all(&bytes)
+    })
 }
 
 /// An existing data file is never replaced: the old model needs it until the new one is in place, and others may too.

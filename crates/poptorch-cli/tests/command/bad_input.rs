@@ -53,7 +53,7 @@ fn bad_files_exit_with_1() {
             (RUN, "--input z=x.npy", &["no input named `z`", "`x`"]),
             (RUN, "--input wide.npy", &["`wide.npy` is f32[4,3]", "`x` takes f32[batch,2]", "reshape"]),
             (RUN, "--input flat.npy", &["`flat.npy` is f32[12]", "reshape"]),
-            (RUN, "--input none.npy", &["`none.npy`", "no rows"]),
+            (TRAIN, "--input none.npy --labels y.npy", &["`none.npy`", "no rows"]),
             (RUN, "--input bytes.npy", &["`bytes.npy` is u8[1,2]", "astype(\"float32\")"]),
             (RUN, "--input huge.npy", &["`huge.npy`", "row 1 holds 1e300"]),
             (RUN, "--input x.npy --shape x=6,3", &["--shape", "f32[batch,2]"]),
@@ -131,7 +131,7 @@ fn wrong_calls_exit_with_2() {
 #[test]
 fn what_is_still_to_come_says_so() {
     let train = format!("{TRAIN} --input data.npz --labels y");
-    let commands = ["inspect linear.onnx", "fit linear.onnx"];
+    let commands = ["fit linear.onnx"];
     let flags = "--device=sim --ipus=2, --replicas 2, --checkpoint c, --checkpoint-every 5, --resume";
     let lines = commands.map(|command| (command, "")).into_iter().chain(flags.split(", ").map(|flag| (&*train, flag)));
     check(2, &lines.map(|(start, rest)| (start, rest, &["not yet available"][..])).collect::<Vec<_>>());
