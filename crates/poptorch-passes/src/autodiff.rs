@@ -18,6 +18,7 @@ pub(crate) fn differentiate(
 ) -> Result<(Graph, Vec<(TensorId, TensorId)>), PassError> {
     let loss = graph.loss().ok_or(PassError::NoLoss)?;
     let varies = varying_tensors(graph, anchored);
+    let is_quantised = |tensor: TensorId| varies[tensor.index()] && !ty(graph, tensor).dtype.is_float();
     let mut rewriter = Rewriter::new(graph);
     graph.nodes().for_each(|(id, _)| rewriter.copy(id));
 
@@ -30,6 +31,9 @@ pub(crate) fn differentiate(
         let of_outputs: Vec<_> = node.outputs().iter().map(|output| gradients[output.index()]).collect();
         if of_outputs.iter().all(Option::is_none) {
             continue;
+        }
+        if let Some(&codes) = node.inputs().iter().find(|&&input| is_quantised(input)) {
+            return Err(PassError::Quantised { tensor: graph.describe(codes) });
         }
         for (number, input) in node.inputs().iter().enumerate().filter(|(_, input)| varies[input.index()]) {
             let Some(part) = rewriter.gradient(id, number, &of_outputs)? else { continue };
@@ -59,7 +63,8 @@ pub(crate) fn differentiate(
     Ok((replace_outputs(rewriter.finish()?, &returned)?, trained))
 }
 
-/// For each tensor, whether a path of floats leads to it from a weight or an `anchored` tensor.
+/// For each tensor, whether a path leads to it from a weight or an `anchored` tensor: of floats, of their quantised
+/// codes, or of integers made from those. Integers of 64 bits are positions, which have no gradient to lose.
 fn varying_tensors(graph: &Graph, anchored: &[(String, TensorId)]) -> Vec<bool> {
     let mut varies = vec![false; graph.tensor_count()];
     for (_, node) in graph.nodes() {
@@ -68,9 +73,13 @@ fn varying_tensors(graph: &Graph, anchored: &[(String, TensorId)]) -> Vec<bool> 
             NodeKind::Op(op) if op.is_detach() => false,
             _ => node.inputs().iter().any(|input| varies[input.index()]),
         };
+        let follows_codes = matches!(node.kind(), NodeKind::Op(op) if op.makes_codes())
+            || node.inputs().iter().any(|&input| varies[input.index()] && ty(graph, input).dtype.is_integer());
         for &output in node.outputs() {
+            let dtype = ty(graph, output).dtype;
+            let is_code = follows_weight && follows_codes && dtype.is_integer() && dtype.size() < 8;
             let is_anchored = anchored.iter().any(|&(_, tensor)| tensor == output);
-            varies[output.index()] = (follows_weight || is_anchored) && ty(graph, output).dtype.is_float();
+            varies[output.index()] = is_code || ((follows_weight || is_anchored) && dtype.is_float());
         }
     }
     varies

@@ -14,6 +14,11 @@ pub enum PassError {
          check that the model has float weights, and that not all of them are frozen or detached"
     )]
     NothingToTrain,
+    #[error(
+        "no gradient can pass through the quantised integers {tensor}; \
+         freeze the weights in front of them, or train the model from before it was quantised"
+    )]
+    Quantised { tensor: String },
     #[error("gradients are accumulated only in training; give an optimizer, or set `gradient_accumulation` to 1")]
     AccumulationInInference,
     #[error(

@@ -47,6 +47,7 @@ impl Op {
                 | Kind::ClassLoss(_)
                 | Kind::ClassLosses(_)
                 | Kind::Conv(_)
+                | Kind::ConvTranspose(_)
                 | Kind::Elementwise(_)
                 | Kind::Gemm(_)
                 | Kind::GlobalPool(_)

@@ -1,4 +1,4 @@
-//! Losses. Each is a mean, and gives a scalar.
+//! Losses. Each builder method here gives a mean, which is a scalar.
 
 use poptorch_primitive::{CrossEntropy, Reduction, Scores, Term};
 use poptorch_tensor::{DType, Shape};
@@ -10,7 +10,7 @@ use crate::emit::{Emitter, axis_of, check_shape, counting_type, exactly};
 use crate::{Builder, GraphError, OpError, TensorId};
 
 /// The label of a row that takes no part in the loss, as in PyTorch.
-const IGNORED_LABEL: i64 = -100;
+pub(super) const IGNORED_LABEL: i64 = -100;
 
 impl Builder {
     /// The mean cross-entropy of `logits`, `[batch, classes, positions…]`, for integer `labels`, `[batch, positions…]`.
@@ -44,7 +44,7 @@ impl Builder {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ClassLoss {
-    scores: Scores,
+    pub(crate) scores: Scores,
 }
 
 /// A class loss before its mean is taken.
@@ -90,6 +90,27 @@ impl Rules for ClassLoss {
         // With every row ignored the loss is NaN, as in PyTorch, but the gradient is zero.
         let weight = cx.map([at.dy, rows.count], |[dy, count]| (dy.cast(wide) / count.max(1.0)).cast(dtype))?;
         let classes_last = cx.map([rows.slopes, weight], |[slope, weight]| slope * weight)?;
+        cx.transpose(classes_last, [0, last].into_iter().chain(1..last).collect()).map(Some)
+    }
+}
+
+/// A class loss for each label.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ClassLosses {
+    pub(crate) scores: Scores,
+}
+
+impl Rules for ClassLosses {
+    fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
+        let rows = ClassLoss { scores: self.scores }.rows(cx, inputs)?;
+        one(cx.reshape(rows.losses, &cx.shape(inputs[1])))
+    }
+
+    fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
+        let (rows, last) = (ClassLoss { scores: self.scores }.rows(cx, at.inputs)?, cx.shape(at.dy).rank());
+        let dy = cx.reshape(at.dy, &cx.shape(rows.slopes).with(last, 1))?;
+        let classes_last = cx.map([rows.slopes, dy], |[slope, dy]| slope * dy)?;
         cx.transpose(classes_last, [0, last].into_iter().chain(1..last).collect()).map(Some)
     }
 }

@@ -11,6 +11,7 @@ mod elements;
 mod elementwise;
 mod fill;
 mod half;
+mod image;
 mod index;
 mod layer_norm;
 mod log_sum_exp;
@@ -23,6 +24,7 @@ mod prelu;
 mod random;
 mod recurrent;
 mod reduce;
+mod routines;
 mod scan;
 mod slices;
 mod sliding;
@@ -37,6 +39,7 @@ use serde::{Deserialize, Serialize};
 
 pub use attention::{Attention, ScoreStage};
 pub use conv::Conv;
+pub use image::{Alignment, Border, ConvTranspose, Fourier, GridSample, Interpolation, Nearest, Resize};
 pub use layer_norm::LayerNorm;
 pub use matmul::Gemm;
 pub use norm::{BatchNorm, RunningVariance};
@@ -44,6 +47,9 @@ pub use pool::Pool;
 pub use random::RANDOM_STATE;
 pub use recurrent::{Activation, Recurrent, RecurrentOperands};
 pub use reduce::ReducedAxes;
+pub(crate) use reduce::Statistic;
+pub(crate) use routines::Routine;
+pub use routines::{BoxFormat, RegionPool};
 pub use sliding::Padding;
 pub use view::ZeroSize;
 pub use weighted_loss::LossSettings;
@@ -112,9 +118,12 @@ ops! {
     "codes" codes::Codes,
     "concat" index::Concat,
     "conv" conv::Conv,
+    "conv_transpose" image::ConvTranspose,
     "custom" custom::CustomCall,
     "deferred" compose::Deferred,
+    "det" routines::Determinant,
     "detach" view::Detach,
+    "dft" image::Dft,
     "dropout" random::Dropout,
     "einsum" einsum::Einsum,
     "expand" view::Expand,
@@ -125,17 +134,24 @@ ops! {
     "gather_nd" slices::GatherNd,
     "gemm" matmul::Gemm,
     "global_pool" reduce::GlobalPool,
+    "grid_sample" image::GridSample,
+    "group_norm" image::GroupNorm,
     "host_call" host::HostCall,
     "if" control::If,
     "iota" patterns::Iota,
     "layer_norm" layer_norm::LayerNorm,
     "log_sum_exp" log_sum_exp::LogSumExp,
     "loop" control::Loop,
+    "lp_pool" image::LpPool,
     "matmul" matmul::Matmul,
+    "max_pool_indices" image::MaxPoolIndices,
+    "non_max_suppression" routines::NonMaxSuppression,
     "nonzero" sort::Nonzero,
     "one_hot" patterns::OneHot,
     "pad" index::Pad,
+    "pad_with" image::PadWith,
     "pool" pool::Pool,
+    "pool_regions" routines::RegionPool,
     "pow" cast::Pow,
     "prelu" prelu::Prelu,
     "random" random::Random,
@@ -143,6 +159,7 @@ ops! {
     "recurrent" recurrent::Unrolled,
     "reduce" reduce::Reduce,
     "reshape" view::Reshape,
+    "resize" image::Resize,
     "rms_norm" layer_norm::RmsNorm,
     "scan" scan::Scan,
     "scatter" slices::Scatter,
@@ -152,6 +169,7 @@ ops! {
     "slice" index::Slice,
     "softmax" softmax::Softmax,
     "squeeze" view::Squeeze,
+    "suppress" routines::Suppress,
     "tile" patterns::Tile,
     "transpose" view::Transpose,
     "triangle" patterns::Triangle,

@@ -17,10 +17,10 @@ impl Builder {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pool {
-    pooling: Pooling,
-    size: Vec<usize>,
-    sliding: Sliding,
-    rounding: Rounding,
+    pub(crate) pooling: Pooling,
+    pub(super) size: Vec<usize>,
+    pub(super) sliding: Sliding,
+    pub(super) rounding: Rounding,
 }
 
 impl Pool {

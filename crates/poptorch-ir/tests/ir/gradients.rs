@@ -8,8 +8,12 @@ use poptorch_tensor::Tensor;
 use crate::cases::{Case, cases, floats};
 
 /// The ops whose results are not floats, are flat almost everywhere, or hide their operand on purpose.
-const WITHOUT_GRADIENT: [&str; 12] =
-    ["and", "or", "not", "less", "less_equal", "equal", "shape", "floor", "ceil", "detach", "random", "fill"];
+#[rustfmt::skip]
+const WITHOUT_GRADIENT: &[&str] = &[
+    "and", "or", "not", "less", "less_equal", "equal", "shape", "floor", "ceil", "detach", "random", "fill",
+    "round", "sign", "iota", "argsort", "bit_cast", "shift_left", "shift_right",
+    "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "suppress", "codes",
+];
 
 /// The ops whose gradient is an error or the user's own, which the tests of calls check.
 const CALLS: [&str; 4] = ["loop", "if", "host_call", "custom"];
