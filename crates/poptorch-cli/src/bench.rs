@@ -97,6 +97,7 @@ fn measure(
     report.key("median_ms", median).key("compile_ms", compile).key("peak_bytes", peak_bytes);
     report.key("min_ms", fastest).key("p90_ms", slow).key("mode", kind).key("steps", steps);
     report.key("batch_size", batch_size).key("rows_per_step", rows).key("threads", device.threads());
+    report.key("device", device.kind().name()).key("simulated", device.description().is_simulated());
     let count = if batches == 1 { "batch".into() } else { format!("{batches} batches") };
     report.row("step", format!("{kind}, {count} of {batch_size}, on {device}"));
     report.row("median", format!("{median:.3} ms of {steps} steps (fastest {fastest:.3}, 90% within {slow:.3})"));

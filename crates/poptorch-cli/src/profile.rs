@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use poptorch_compiler::{DeviceKind, Mode, Optimizer, Options, Session, StepIo};
+use poptorch_device::Description;
 use poptorch_model::{Cost, Counts, Memory, Profile, TensorMemory};
 use poptorch_options::SyntheticData;
 use poptorch_tensor::TensorType;
@@ -21,7 +22,8 @@ struct Profiled {
     profile: Profile,
     /// From the simulator, if that is the device.
     counts: Option<Counts>,
-    device: DeviceKind,
+    device: Description,
+    replicas: usize,
     mode: Mode,
     batch_size: usize,
     micro_batches: usize,
@@ -59,7 +61,7 @@ fn inference(workload: Workload) -> Result<Profiled> {
     let inputs = workload.inference_inputs()?;
     let session = workload.inference_session(&inputs)?;
     let mut profiled = Profiled::new(&session, Mode::Inference, &inputs.types(), inputs.batch_size())?;
-    if profiled.device == DeviceKind::Sim {
+    if profiled.device.kind() == DeviceKind::Sim {
         let data = inputs.data(SEED)?;
         session.infer(&data.iter().map(|(name, tensor)| (*name, tensor)).collect::<StepIo>())?;
         let inferences = session.options().device_iterations() * session.options().replication_factor();
@@ -74,7 +76,7 @@ fn training(args: &ProfileArgs, workload: Workload, optimizer: Optimizer, amount
     let (mut session, data) = training.into_session().map_err(|error| blame(error, &given))?;
     let types = data.iter().map(|(name, rows)| (name, TensorType::new(rows.dtype(), rows.shape().with(0, step_rows))));
     let mut profiled = Profiled::new(&session, Mode::Training, &types.collect::<Vec<_>>(), batch_size)?;
-    if profiled.device == DeviceKind::Sim {
+    if profiled.device.kind() == DeviceKind::Sim {
         session.train(&data.iter().collect::<StepIo>()).map_err(|error| advise(error.into(), &args.training))?;
         profiled.counts = Some(counts(&session)?);
     }
@@ -87,8 +89,10 @@ fn counts(session: &Session) -> Result<Counts> {
 
 impl Profiled {
     fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
-        let (device, micro_batches) = (session.device().kind(), session.options().gradient_accumulation());
-        Ok(Self { profile: session.ipu_profile(mode, types)?, counts: None, device, mode, batch_size, micro_batches })
+        let (profile, device) = (session.ipu_profile(mode, types)?, session.device().description());
+        let (replicas, micro_batches) =
+            (session.options().replication_factor(), session.options().gradient_accumulation());
+        Ok(Self { profile, counts: None, device, replicas, mode, batch_size, micro_batches })
     }
 
     fn report(&self) -> Report {
@@ -97,7 +101,15 @@ impl Profiled {
             if self.mode == Mode::Training { ("training", "weight update") } else { ("inference", "inference") };
         let batches =
             if self.micro_batches == 1 { "a batch".into() } else { format!("{} batches", self.micro_batches) };
-        report.note(format!("step    one {step}, on {batches} of {}", self.batch_size)).note(profile.to_string());
+        report.note(format!("step    one {step}, on {batches} of {}", self.batch_size));
+        if self.replicas > 1 {
+            let replicas = self.replicas;
+            report.note(format!("        on each of {replicas} replicas, side by side; the figures are one replica's"));
+        }
+        if self.device.kind() == DeviceKind::Ipu {
+            report.note(format!("device  {}", self.device));
+        }
+        report.note(profile.to_string());
 
         report.key("fits", profile.fits()).key("seconds", profile.seconds()).key("tflops", profile.tflops());
         for (key, value) in cost_keys(profile.cost()) {
@@ -105,7 +117,8 @@ impl Profiled {
         }
         report.key("mode", kind).key("batch_size", self.batch_size).key("micro_batches", self.micro_batches);
         let target = profile.target();
-        report.key("device", self.device.name()).key("ipu_version", target.name()).key("ipus", target.ipus);
+        report.key("device", self.device.kind().name()).key("simulated", self.device.is_simulated());
+        report.key("replicas", self.replicas).key("ipu_version", target.name()).key("ipus", target.ipus);
         report.key("tiles", target.tiles_per_ipu).key("bytes_per_tile", target.bytes_per_tile);
         report.key("clock_hz", target.clock_hz);
         self.add_bytes(&mut report);

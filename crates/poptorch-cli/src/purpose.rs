@@ -76,12 +76,16 @@ pub(crate) fn blames_settings(error: &Error) -> bool {
     };
     match session_error {
         Some(SessionError::Optimizer(error)) => !matches!(error, OptimizerError::Graph(_)),
-        Some(SessionError::Device(error)) => !matches!(
-            error,
-            DeviceError::Engine(_) | DeviceError::NoDriver | DeviceError::Busy { .. } | DeviceError::Provider { .. }
-        ),
+        Some(SessionError::Device(error)) => is_of_settings(error),
         Some(SessionError::Options(_) | SessionError::StochasticRoundingInBody) => true,
         Some(SessionError::SeveralIpus { .. } | SessionError::ReplicasNotModelled | SessionError::NoTiles) => true,
-        _ => false,
+        _ => error.downcast_ref().is_some_and(is_of_settings),
     }
+}
+
+fn is_of_settings(error: &DeviceError) -> bool {
+    !matches!(
+        error,
+        DeviceError::Engine(_) | DeviceError::NoDriver | DeviceError::Busy { .. } | DeviceError::Provider { .. }
+    )
 }

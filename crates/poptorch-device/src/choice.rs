@@ -79,12 +79,21 @@ fn warn_of_unused(kind: DeviceKind, options: &Options) -> Result<(), DeviceError
         ("ipu_version", is_cpu),
         ("num_ipus", is_cpu && options.num_ipus() > 1),
         ("tiles_per_ipu", is_cpu),
+        ("available_memory_proportion", is_cpu),
         ("ipu_id", kind != DeviceKind::Ipu),
         ("sync_pattern", !has_syncs && options.sync_pattern() != SyncPattern::Full),
     ] {
         if is_unused && options.is_set(key)? {
             tracing::warn!("option `{key}` does not apply to the device `{kind}`; set `device` to one that uses it");
         }
+    }
+    let (proportions, ipus) = (options.get("available_memory_proportion")?, options.num_ipus());
+    let named = proportions.split(',').filter_map(|entry| entry.split_once('=')?.0.parse::<usize>().ok());
+    for ipu in named.filter(|&ipu| !is_cpu && ipu >= ipus) {
+        tracing::warn!(
+            "option `available_memory_proportion` names IPU {ipu}, but a replica has {ipus}, numbered from 0, so that \
+             entry is ignored; give the proportion alone for every IPU"
+        );
     }
     Ok(())
 }
@@ -109,9 +118,7 @@ fn offline(options: &Options, manager: &DeviceManager) -> Result<Description, De
         Some(name) => version::target(name, ipus, tiles)?,
         None => {
             let present = manager.hardware()?.iter().find_map(|handle| handle.description().target.clone());
-            let ipu = present.unwrap_or_default();
-            let tiles = tiles.unwrap_or(ipu.tiles_per_ipu);
-            ipu.with_ipus(ipus).with_tiles(tiles)
+            version::with_tiles(present.unwrap_or_default(), tiles).with_ipus(ipus)
         }
     };
     Ok(Description { sync_pattern: options.sync_pattern(), ..Description::host(DeviceKind::OfflineIpu, target) })

@@ -44,10 +44,12 @@ impl Device {
         let Choice { mut handle, request } = choose(options, manager)?;
         let (engine, target) = start_engine(options)?;
         let kind = handle.description().kind();
-        if let Some(request) = &request {
-            handle = manager.acquire(&request.clone().with_connection_type(options.connection_type()))?;
-        } else if kind != DeviceKind::OfflineIpu && options.connection_type() == ConnectionType::Always {
-            handle.try_attach()?;
+        // On demand, nothing is acquired yet, and the first match only gives the figures.
+        if kind != DeviceKind::OfflineIpu && options.connection_type() == ConnectionType::Always {
+            match &request {
+                Some(request) => handle = manager.acquire(request)?,
+                None => _ = handle.try_attach()?,
+            }
         }
         let ipu_target = handle.description().ipu_target().map(|all| all.clone().with_ipus(options.num_ipus()));
         // Programs are compiled for these figures, so a later device must have them too.

@@ -57,11 +57,16 @@ impl Handle {
 
     /// Attaches unless another holds the device, and tells whether this handle now does.
     pub fn try_attach(&self) -> Result<bool, DeviceError> {
+        self.try_attach_logging(&["attach"])
+    }
+
+    /// The same, with these `events` in the access log if it attaches.
+    pub(crate) fn try_attach_logging(&self, events: &[&str]) -> Result<bool, DeviceError> {
         self.refuse_offline()?;
         let mut hold = self.hold();
         if hold.is_none() {
             *hold = self.provider.try_attach(&self.description)?.map(|attachment| Hold { attachment, loaded: None });
-            hold.iter().for_each(|_| self.log("attach", &[]));
+            events.iter().filter(|_| hold.is_some()).for_each(|event| self.log(event, &[]));
         }
         Ok(hold.is_some())
     }

@@ -1,6 +1,6 @@
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -75,10 +75,12 @@ impl DeviceManager {
     pub fn try_acquire(&self, request: &Request) -> Result<Option<Handle>, DeviceError> {
         request.check()?;
         for handle in self.enumerate(request)? {
-            if request.connection == ConnectionType::OnDemand || handle.try_attach()? {
+            if request.connection == ConnectionType::OnDemand {
                 handle.log("select", &[]);
-                return Ok(Some(handle));
+            } else if !handle.try_attach_logging(&["select", "attach"])? {
+                continue;
             }
+            return Ok(Some(handle));
         }
         Ok(None)
     }
@@ -89,9 +91,12 @@ impl DeviceManager {
     pub fn acquire(&self, request: &Request) -> Result<Handle, DeviceError> {
         let may_wait = self.environment.is_on("POPTORCH_WAIT_FOR_IPU")?;
         let period = self.environment.retry_period(WAIT_PERIOD)?;
-        let mut has_told = false;
+        let (start, mut has_waited) = (Instant::now(), false);
         loop {
             if let Some(handle) = self.try_acquire(request)? {
+                if has_waited {
+                    handle.log("try-attach-success", &[("try-time", start.elapsed())]);
+                }
                 return Ok(handle);
             }
             let matches = self.enumerate(request)?;
@@ -102,9 +107,11 @@ impl DeviceManager {
             if !may_wait {
                 return Err(DeviceError::Busy { wanted: request.to_string(), devices });
             }
-            if !std::mem::replace(&mut has_told, true) {
+            if !std::mem::replace(&mut has_waited, true) {
+                matches[0].log("try-attach-start", &[]);
                 tracing::warn!("waiting for a device {request}, as each is in use ({devices})");
             }
+            matches[0].log("try-attach-wait", &[("wait", period)]);
             thread::sleep(period);
         }
     }

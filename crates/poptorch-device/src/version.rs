@@ -51,13 +51,21 @@ pub(crate) fn target(version: &str, ipus: usize, tiles: Option<usize>) -> Result
         }
         None => {
             let target = IpuTarget::named(version).ok_or_else(|| DeviceError::Version { version: version.into() })?;
-            let tiles = tiles.unwrap_or(target.tiles_per_ipu);
-            target.with_tiles(tiles)
+            with_tiles(target, tiles)
         }
     };
     let target = target.with_ipus(ipus);
     target.check()?;
     Ok(target)
+}
+
+/// `ipu` with so many `tiles`, if they are given, and a warning if it has fewer.
+pub(crate) fn with_tiles(ipu: IpuTarget, tiles: Option<usize>) -> IpuTarget {
+    let (name, real) = (ipu.name(), ipu.tiles_per_ipu);
+    if let Some(tiles) = tiles.filter(|&tiles| tiles > real) {
+        tracing::warn!("{name} has {real} tiles, so a chip with {tiles} does not exist; ask for at most {real}");
+    }
+    ipu.with_tiles(tiles.unwrap_or(real))
 }
 
 fn read(path: &str) -> Result<IpuTarget, String> {

@@ -20,10 +20,15 @@ pub(crate) enum Domain {
     Set(&'static Domain),
     /// Any names of one domain, with values of another.
     Map(&'static Domain, &'static Domain),
+    /// A map from the numbers of IPUs, or [`EVERY_IPU`], for which a value alone stands.
+    PerIpu(&'static Domain),
     /// A map with fixed names.
     Fields(&'static [(&'static str, Domain)]),
 }
 
+/// The name of the entry for the IPUs that have none of their own.
+pub(crate) const EVERY_IPU: &str = "all";
+const IPU_NUMBER: Domain = Domain::Whole(0, i32::MAX as u64);
 const IPU_NAMES: Domain = Domain::Word(&["ipu1", "ipu2", "ipu21", "bow"]);
 
 impl Domain {
@@ -34,7 +39,7 @@ impl Domain {
             Self::Real(..) => Kind::Float,
             Self::Word(_) | Self::Text | Self::IpuVersion => Kind::String,
             Self::List(_) | Self::Set(_) => Kind::List,
-            Self::Map(..) | Self::Fields(_) => Kind::Map,
+            Self::Map(..) | Self::PerIpu(_) | Self::Fields(_) => Kind::Map,
         }
     }
 
@@ -57,10 +62,13 @@ impl Domain {
             Self::List(_) | Self::Set(_) => {
                 parts.try_fold(Value::Items(Vec::new()), |all, part| Some(self.merge(all, self.item(part)?)))?
             }
-            Self::Map(..) | Self::Fields(_) => parts.try_fold(Value::Entries([].into()), |all, part| {
-                let (name, value) = part.split_once('=')?;
-                Some(self.merge(all, self.entry(name, value)?))
-            })?,
+            Self::Map(..) | Self::PerIpu(_) | Self::Fields(_) => {
+                parts.try_fold(Value::Entries([].into()), |all, part| {
+                    let alone = matches!(self, Self::PerIpu(_)).then_some((EVERY_IPU, part));
+                    let (name, value) = part.split_once('=').or(alone)?;
+                    Some(self.merge(all, self.entry(name, value)?))
+                })?
+            }
         };
         self.admits(&value).then_some(value)
     }
@@ -75,6 +83,8 @@ impl Domain {
     pub(crate) fn entry(self, name: &str, value: &str) -> Option<Value> {
         let (name, values) = match self {
             Self::Map(names, values) => (names.respell(name).filter(|name| !name.is_empty())?, *values),
+            Self::PerIpu(values) if name == EVERY_IPU => (name.into(), *values),
+            Self::PerIpu(values) => (IPU_NUMBER.respell(name)?, *values),
             Self::Fields(fields) => (name.into(), fields.iter().find(|(known, _)| *known == name)?.1),
             _ => return None,
         };
@@ -111,7 +121,7 @@ impl Domain {
                 IPU_NAMES.admits(value) || text.strip_prefix("ipu:").is_some_and(|file| !file.is_empty())
             }
             (Self::List(_) | Self::Set(_), Value::Items(items)) => items.iter().all(|item| self.item(item).is_some()),
-            (Self::Map(..) | Self::Fields(_), Value::Entries(entries)) => {
+            (Self::Map(..) | Self::PerIpu(_) | Self::Fields(_), Value::Entries(entries)) => {
                 entries.iter().all(|(name, value)| self.entry(name, value).is_some())
             }
             _ => false,
@@ -139,7 +149,6 @@ impl Domain {
             Self::Whole(least, most) => format!("a whole number from {least} to {most}"),
             Self::Real(f64::NEG_INFINITY, f64::INFINITY) => "a number".into(),
             Self::Real(least, f64::INFINITY) => format!("a number from {least} up"),
-            Self::Real(f64::MIN_POSITIVE, most) => format!("a number above 0, up to {most}"),
             Self::Real(least, most) => format!("a number from {least} to {most}"),
             Self::Choice(first, names) => {
                 format!("one of {}", join(names.iter().zip(first..).map(|(name, at)| format!("{name} ({at})")), ", "))
@@ -149,6 +158,9 @@ impl Domain {
             Self::IpuVersion => "one of ipu1 (1), ipu2 (2), ipu21 (21), bow, ipu:FILE".into(),
             Self::List(items) | Self::Set(items) => format!("a list, each item {}", items.describe()),
             Self::Map(names, values) => format!("NAME=VALUE entries: {} = {}", names.describe(), values.describe()),
+            Self::PerIpu(values) => {
+                format!("{} for every IPU, or IPU=VALUE entries by the IPU's number, such as 0=0.2", values.describe())
+            }
             Self::Fields(fields) => {
                 let fields = fields.iter().map(|(name, values)| format!("{name} = {}", values.describe()));
                 format!("NAME=VALUE entries: {}", join(fields, "; "))

@@ -75,6 +75,7 @@ impl Options {
             let is_word = (text == "auto" && key.default_rule().is_some()) || matches!(key.domain, Domain::Choice(..));
             match (key.kind(), found) {
                 (Kind::Float, Kind::Integer) => {}
+                (_, Kind::Float | Kind::Integer) if matches!(key.domain, Domain::PerIpu(_)) => {}
                 (Kind::Integer, Kind::String) if is_beyond_toml => {}
                 (_, Kind::String) if is_word => {}
                 _ => _ = locate_as(found, name)?,

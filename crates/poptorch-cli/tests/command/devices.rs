@@ -38,7 +38,22 @@ fn the_list_labels_simulated_ipus_and_shows_which_are_in_use() {
     let facts = |ipu: &Value| json!([ipu["id"], ipu["child_ids"], ipu["simulated"], ipu["in_use"]]);
     let ipus: Value = listed["devices"].as_array().unwrap()[4..].iter().map(facts).collect();
     assert_eq!(ipus, json!([[0, [0], true, false], [1, [1], true, true], [2, [0, 1], true, true]]));
-    assert!(run(&folder, "many", "devices", 1).contains("POPTORCH_SIMULATED_IPUS cannot be `many`"));
+    for line in ["devices".into(), format!("{RUN} --device ipu")] {
+        assert!(run(&folder, "many", &line, 2).contains("POPTORCH_SIMULATED_IPUS cannot be `many`"));
+    }
+}
+
+#[test]
+fn every_report_labels_a_simulated_ipu() {
+    let folder = Folder::new();
+    for command in ["profile linear.onnx", "bench linear.onnx --steps 1"] {
+        for (device, is_simulated) in [("ipu", true), ("ipu-model", false)] {
+            let line = format!("{command} --device {device}");
+            assert_eq!(run(&folder, "2", &line, 0).contains("simulated ipu 0"), is_simulated, "{line}");
+            let json: Value = serde_json::from_str(&run(&folder, "2", &format!("{line} --json"), 0)).unwrap();
+            assert_eq!(json!([json["device"], json["simulated"]]), json!([device, is_simulated]), "{line}");
+        }
+    }
 }
 
 #[test]

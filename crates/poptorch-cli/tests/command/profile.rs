@@ -100,9 +100,39 @@ fn a_model_that_does_not_fit_gets_its_report_and_status_1() {
 #[test]
 fn the_options_that_advice_spells_out_are_taken() {
     let folder = Folder::new();
-    for advice in [Advice::LowerMemoryProportion, Advice::HalfPartials, Advice::LargerIpu] {
+    for advice in [Advice::LowerMemoryProportion, Advice::LeastMemory, Advice::HalfPartials, Advice::LargerIpu] {
         let flags = advice.to_string().split_once('(').unwrap().1.replace([',', ')'], "");
         assert_eq!(folder.run(&format!("profile linear.onnx {flags}"), 0).1, "", "{flags}");
+    }
+}
+
+#[test]
+fn settings_that_no_chip_can_follow_draw_a_warning() {
+    let folder = Folder::new();
+    for (flags, warning) in [
+        ("--ipu-version ipu1 --tiles 5000", "ipu1 has 1216 tiles, so a chip with 5000 does not exist"),
+        ("--device offline-ipu --tiles 1473", "ipu2 has 1472 tiles"),
+        ("--option available_memory_proportion=0=0.3,3=0.2", "names IPU 3, but a replica has 1"),
+        ("--ipu-version ipu1 --tiles 1216 --option available_memory_proportion=0.2", ""),
+    ] {
+        let found = folder.run(&format!("profile linear.onnx {flags}"), 0).1;
+        assert!(found.contains(warning) && found.lines().count() == warning.len().min(1), "{flags}: {found}");
+    }
+}
+
+#[test]
+fn the_report_tells_of_replicas_and_of_host_transfer_that_takes_most_time() {
+    let folder = Folder::new();
+    let (replicated, on_chip) =
+        ("profile linear.onnx --option replication_factor=4", "profile linear.onnx --synthetic-data");
+    for (line, replicas, is_told) in [(replicated, 4, true), (on_chip, 1, false)] {
+        let text = folder.run(line, 0).0;
+        assert_eq!(
+            ["each of 4 replicas", "--synthetic-data"].map(|words| text.contains(words)),
+            [is_told; 2],
+            "{text}"
+        );
+        assert_eq!(number(&folder.json(line), "replicas"), replicas);
     }
 }
 

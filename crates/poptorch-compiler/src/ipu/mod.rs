@@ -4,6 +4,7 @@ mod simulation;
 
 use poptorch_model::{Counts, Profile};
 use poptorch_opx::ipu::{Calls, Settings};
+use poptorch_program::Storage;
 use poptorch_program::ipu::{IpuTarget, TileProgram};
 
 pub(crate) use simulation::Simulation;
@@ -40,7 +41,7 @@ impl IpuLowering {
     /// Refuses a step that does not fit. The simulator's tiles have no limit, so it only warns, and is returned.
     pub(crate) fn admit(&self, task: &Task, graphs: &StepGraphs) -> Result<Option<Simulation>, Error> {
         let program = self.lower(task, graphs)?;
-        match (profile(task, &program).refusal(), self.kind == DeviceKind::Sim) {
+        match (self.profile(task, &program).refusal(), self.kind == DeviceKind::Sim) {
             (Some(reason), false) => Err(Error::DoesNotFit { reason }),
             (None, false) => Ok(None),
             (refusal, true) => {
@@ -57,12 +58,19 @@ impl IpuLowering {
         let calls = Calls::new(task.graph.registry(), |body| schedule_body(&task.pipeline, body));
         poptorch_opx::ipu::lower(&routines, &self.target, &self.settings, calls)
     }
-}
 
-/// The accounts of one inference, or of one weight update with the micro-batches that it accumulates.
-fn profile(task: &Task, program: &TileProgram) -> Profile {
-    let runs = [task.batching.accumulation(), 1];
-    tracing::info_span!("account").in_scope(|| Profile::with_runs(program, &runs[..program.routines().len()]))
+    /// The accounts of one inference, or of one weight update with the micro-batches that it accumulates.
+    fn profile(&self, task: &Task, program: &TileProgram) -> Profile {
+        let _span = tracing::info_span!("account").entered();
+        let runs = [task.batching.accumulation(), 1];
+        let profile = Profile::with_runs(program, &runs[..program.routines().len()]);
+        let rows = task.inputs.iter().find_map(|input| {
+            let is_it = |storage: &Storage| matches!(storage, Storage::Input(name) if *name == input.name);
+            program.variables().find(|(_, variable)| is_it(&variable.storage))?.1.ty.shape.first().copied()
+        });
+        let profile = rows.into_iter().fold(profile, Profile::with_batch_size);
+        self.options.memory_proportion(0).into_iter().fold(profile, Profile::with_memory_proportion)
+    }
 }
 
 impl Session {
@@ -76,7 +84,7 @@ impl Session {
         if mode.trains() && task.batching.replicas() > 1 {
             return Err(Error::ReplicasNotModelled);
         }
-        Ok(profile(task, &self.tile_program(mode, inputs)?))
+        Ok(self.ipu.as_ref().ok_or(Error::NoTiles)?.profile(task, &self.tile_program(mode, inputs)?))
     }
 
     /// The program of which [`ipu_profile`](Self::ipu_profile) gives the accounts. If gradients are accumulated, its

@@ -122,7 +122,7 @@ fn the_log_has_each_change_of_state_once() {
     device.attach().unwrap();
     drop(device);
     let events =
-        ["attach", "select", "detach", "try-attach-start", "attach", "try-attach-success", "detach-on-destruct"];
+        ["select", "attach", "detach", "try-attach-start", "attach", "try-attach-success", "detach-on-destruct"];
     assert_eq!(system.events(), events.map(|event| format!("{event}[0,1]")));
     assert!(system.log().lines().all(|line| line.ends_with(", simulated:true")));
 }
@@ -172,4 +172,18 @@ fn whether_to_wait_is_decided_for_each_request() {
     assert!(waiter.join().unwrap().unwrap().is_attached());
     too_large();
     assert_says(crate::manager("POPTORCH_WAIT_FOR_IPU=1").acquire(&Request::ipus(1)), "no IPU driver");
+}
+
+#[test]
+fn a_wait_for_an_ipu_is_logged() {
+    let system = System::new(1);
+    let manager = system.manager("POPTORCH_WAIT_FOR_IPU=1");
+    let held = manager.acquire(&Request::ipus(1)).unwrap();
+    let waiter = thread::spawn(move || manager.acquire(&Request::ipus(1)));
+    wait_until(|| system.log().contains("try-attach-wait, ipus:[0], wait:0.005"));
+    drop(held);
+    let _device = waiter.join().unwrap().unwrap();
+    let mut events = system.events().split_off(2);
+    events.retain(|event| !["try-attach-wait[0]", "detach-on-destruct[0]"].contains(&&**event));
+    assert_eq!(events, ["try-attach-start[0]", "select[0]", "attach[0]", "try-attach-success[0]"]);
 }

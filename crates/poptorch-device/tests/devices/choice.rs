@@ -132,5 +132,5 @@ fn threads_that_share_a_device_attach_it_once() {
     let system = System::new(4);
     let device = open(&system.manager(""), "device=ipu connection_type=OnDemand").unwrap();
     thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| device.ensure_ready().unwrap())));
-    assert_eq!(system.events(), ["select[0]", "attach[0]", "select[0]"]);
+    assert_eq!(system.events(), ["select[0]", "attach[0]"]);
 }

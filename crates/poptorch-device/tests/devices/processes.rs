@@ -61,7 +61,7 @@ fn processes_wait_their_turn_and_a_killed_one_frees_its_ipu() {
 
     let third = Holder::start(&system, "third");
     wait_until(|| system.path("third").exists());
-    assert!(!system.log().contains("test:third"));
+    assert!(!system.log().contains("test:third, event:attach"));
     drop(second);
     attaches("third", 1);
     assert!(!system.log().contains("detach"), "the second had no chance to detach");

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::{self, Formatter};
 
+use super::advice::HALF_PARTIALS;
 use super::text::{bytes, name, number, share, table, time};
 use super::{Cost, Profile};
 
@@ -37,7 +38,13 @@ impl Profile {
         writeln!(f, "target  {target} of {room}, at {clock} GHz")?;
         writeln!(f, "fits    {}: {} ({fullness})", if self.fits() { "yes" } else { "NO" }, self.verdict())?;
         writeln!(f, "time    {}, {} cycles", time(self.seconds()), number(self.cycles()))?;
-        write!(f, "work    {} FLOP, at {:.3} TFLOP/s", number(cost.flops), self.tflops())
+        write!(f, "work    {} FLOP, at {:.3} TFLOP/s", number(cost.flops), self.tflops())?;
+        match self.traits.partials {
+            [true, false] => write!(f, "\nsums    f16 products use f32 partials; for half partials: {HALF_PARTIALS}"),
+            [true, true] => write!(f, "\nsums    some f16 products use f32 partials; for half in all: {HALF_PARTIALS}"),
+            [false, true] => write!(f, "\nsums    f16 products use half partials, as asked; the default is f32"),
+            [false, false] => Ok(()),
+        }
     }
 
     fn write_memory(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -71,7 +78,11 @@ impl Profile {
             let seconds = cycles as f64 / self.target.clock_hz as f64;
             [kind.into(), number(cycles), share(cycles, self.cycles()), time(seconds), moved]
         });
-        table(f, ["Time", ">cycles", ">share", ">time", ">moved"], rows)
+        table(f, ["Time", ">cycles", ">share", ">time", ">moved"], rows)?;
+        if cost.host_cycles > self.cycles() / 2 {
+            write!(f, "\n\nHost transfer takes most of the time; --synthetic-data gives the IPU's own.")?;
+        }
+        Ok(())
     }
 
     fn write_lists(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -149,7 +149,7 @@ impl<'a> Walk<'a> {
         match &step.action {
             Action::Compute(works) => {
                 let compute = compute.insert(self.computes.of(works));
-                cost = compute.cost;
+                cost = Cost { flops: step.flops.unwrap_or(compute.cost.flops), ..compute.cost };
                 if code == Code::Own {
                     self.ledger.add_code_of(compute);
                 }

@@ -1,5 +1,5 @@
 use super::{COUNT, POSITIVE};
-use crate::domain::Domain::{self, Choice, Fields, Flag, Map, Real, Whole};
+use crate::domain::Domain::{self, Choice, Fields, Flag, PerIpu, Real, Whole};
 use crate::key::Initial::{self, Derived, Is};
 use crate::key::Support::{self, Later, Needless, Setup};
 use crate::table::row;
@@ -39,8 +39,8 @@ section! { "Placement and program structure";
     "autoRecomputation": Choice(0, &["None", "Standard", "NormOnly", "Pipeline", "RecomputeAll"]), Is("None"),
         Later(&[]),
         "Which activations the backward pass computes again, to save memory.";
-    "available_memory_proportion": Map(&COUNT, &Real(f64::MIN_POSITIVE, 1.0)), Is(""), Setup,
-        "For each IPU, the share of tile memory that a planner may use for temporaries.";
+    "available_memory_proportion": PerIpu(&Real(0.0, 1.0)), Is(""), Setup,
+        "For each IPU, the share of tile memory that a planner may use for temporaries. 0 asks for the least.";
     "location_activation": LOCATION, Is(""), ON_CHIP,
         "Where activations are kept.";
     "location_weight": LOCATION, Is(""), ON_CHIP,

@@ -1,4 +1,5 @@
 use crate::Options;
+use crate::domain::EVERY_IPU;
 use crate::table::row;
 use crate::value::Value;
 
@@ -62,7 +63,8 @@ fields! {
 impl Options {
     /// The share of an IPU's tile memory that planners may use, if set. Its key is `available_memory_proportion`.
     pub fn memory_proportion(&self, ipu: usize) -> Option<f64> {
-        self.entry(row!("available_memory_proportion"), &ipu.to_string())?.parse().ok()
+        let entry = |name: &str| self.entry(row!("available_memory_proportion"), name);
+        entry(&ipu.to_string()).or_else(|| entry(EVERY_IPU))?.parse().ok()
     }
 
     /// Sets [`memory_proportion`](Self::memory_proportion) for one IPU.

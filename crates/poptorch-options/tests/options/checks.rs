@@ -15,7 +15,7 @@ fn typed_values_are_held_to_the_same_ranges() {
         (default().with_device_iterations(usize::MAX), "device_iterations"),
         (default().with_input_group_size(0), "input_group_size"),
         (default().with_loss_scaling_threshold(f64::NAN), "automaticLossScalingSettings.thresholdUpperCountProportion"),
-        (default().with_memory_proportion(0, 0.0), "available_memory_proportion"),
+        (default().with_memory_proportion(0, -0.1), "available_memory_proportion"),
         (options("numIOTiles=33"), "numIOTiles"),
     ] {
         assert!(matches!(options.check(), Err(OptionError::Value { key, .. }) if key == expected), "{expected}");

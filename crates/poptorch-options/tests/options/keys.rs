@@ -192,3 +192,13 @@ fn a_slip_gets_a_suggestion_and_nonsense_does_not() {
         assert_eq!(Options::default().set(key, "1"), Err(OptionError::UnknownKey { key: key.into(), suggestion }));
     }
 }
+
+#[test]
+fn a_memory_proportion_alone_is_for_every_ipu_that_has_none_of_its_own() {
+    let given = options("available_memory_proportion=1=0 available_memory_proportion=0.2");
+    assert_eq!([0, 1, 2].map(|ipu| given.memory_proportion(ipu)), [Some(0.2), Some(0.0), Some(0.2)]);
+    assert_eq!((given.check(), Options::from_toml(&given.to_toml())), (Ok(()), Ok(given)));
+    assert_eq!(Options::from_toml("available_memory_proportion = 0.2"), Ok(options("available_memory_proportion=0.2")));
+    let message = Options::default().set("available_memory_proportion", "fc=0.2").unwrap_err().to_string();
+    assert!(message.ends_with("IPU=VALUE entries by the IPU's number, such as 0=0.2"), "{message}");
+}

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use poptorch_ir::TensorId;
 use poptorch_primitive::Primitive;
-use poptorch_program::ipu::{Mapping, Step, TileProgramBuilder};
+use poptorch_program::ipu::{Action, Mapping, Step, TileProgramBuilder, cost};
 use poptorch_program::{Operand, Storage, VariableId};
 use poptorch_tensor::TensorType;
 
@@ -181,6 +181,10 @@ impl<'a> Lowering<'a> {
         let (emitter, declared) = (&mut self.emitter, Vec::new());
         let mut cx = GrowCx { site, emitter, inputs, dies, storages, wanted, declarations, declared };
         let outputs = grow_checked(&mut cx, opx, self.settings).map_err(|problem| site.blame(problem))?;
+        // Only its own steps tell what a custom op computes.
+        if !matches!(site.computation().primitive(), Primitive::Call(_)) {
+            credit(&mut cx.emitter.steps[first_step..], &mut cost::useful_flops(site.computation()));
+        }
         if self.settings.modify_checking {
             checks::watch_inputs(&mut cx, first_step, |input| {
                 self.scopes[scope].graph.describe(op.node.inputs()[input])
@@ -226,6 +230,17 @@ impl<'a> Lowering<'a> {
                 && readers[&input.variable].1
         };
         inputs.iter().map(dies).collect()
+    }
+}
+
+/// Credits the first compute step among `steps` with `flops`, and the others with none.
+fn credit(steps: &mut [Step], flops: &mut u64) {
+    for step in steps {
+        match &mut step.action {
+            Action::Serial(trips) => trips.iter_mut().for_each(|trip| credit(trip, flops)),
+            Action::Compute(_) => step.flops = Some(std::mem::take(flops)),
+            _ => {}
+        }
     }
 }
 

@@ -17,6 +17,9 @@ pub struct Step {
     pub op: Arc<str>,
     /// What is done.
     pub action: Action,
+    /// The arithmetic that it is credited with, if not all that its vertices do. Lowering credits an op's first compute
+    /// step with the [whole op's](super::cost::useful_flops), so that masks and partial sums count for nothing.
+    pub flops: Option<u64>,
 }
 
 /// What a [`Step`] does.
@@ -68,7 +71,7 @@ pub enum Action {
 impl Step {
     /// A step of the `op` in the layer `label`.
     pub fn new(label: impl Into<Arc<str>>, op: impl Into<Arc<str>>, action: Action) -> Self {
-        Self { label: label.into(), op: op.into(), action }
+        Self { label: label.into(), op: op.into(), action, flops: None }
     }
 
     /// A step in which these vertices run together.

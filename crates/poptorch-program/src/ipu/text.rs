@@ -52,7 +52,7 @@ impl Display for Mapping {
 
 fn write_steps(f: &mut Formatter<'_>, steps: &[Step], depth: usize) -> fmt::Result {
     let indent = "  ".repeat(depth);
-    for Step { label, op, action } in steps {
+    for Step { label, op, action, .. } in steps {
         writeln!(f, "{indent}{op} {label:?}: {}", heading(action))?;
         match action {
             Action::Compute(works) => works.iter().try_for_each(|work| match work {

@@ -60,8 +60,20 @@ fn a_product_that_fills_its_tile_with_buffers_gets_advice_on_its_plan() {
         let matmul = Computation::new(Contraction::new(Product::Matmul, Expr::identity(DType::F32)).into(), factors);
         let work = Blocks::new(matmul.unwrap(), operands, Grid::on_tile(&[1, 1, 1 << 18], 0));
         let step = Step::new("layer", "matmul", Action::Compute(vec![work.into()]));
-        assert_eq!(Profile::new(&program.finish(vec![step])).advice(), advice, "{dtype}");
+        let profile = Profile::new(&program.finish(vec![step]));
+        assert_eq!(profile.advice(), advice, "{dtype}");
+        assert_eq!(profile.to_string().contains("f16 products use f32 partials"), dtype == DType::F16);
+        for (proportion, expected) in [(0.3, [true, false]), (0.01, [false, true]), (0.0, [false, false])] {
+            let advice = profile.clone().with_memory_proportion(proportion).advice();
+            assert_eq!([LowerMemoryProportion, LeastMemory].map(|it| advice.contains(&it)), expected);
+        }
     }
+}
+
+#[test]
+fn one_row_is_not_to_be_made_fewer() {
+    let profile = overfull(IpuTarget::default(), "big", Storage::Scratch);
+    assert_eq!([1, 2].map(|rows| profile.clone().with_batch_size(rows).advice()[0]), [SmallerInputs, Accumulate]);
 }
 
 #[test]

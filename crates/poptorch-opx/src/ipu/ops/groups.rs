@@ -10,7 +10,7 @@ use poptorch_program::{Cut, Operand};
 use poptorch_tensor::{DType, Scalar, Shape, Tensor};
 
 use super::spread::{boxes, one_for_each, stacked, with_split};
-use super::table::Table;
+use super::table::{Table, Teams};
 use super::work::{Value, blocks, checks, expr, map};
 use crate::ipu::{GrowCx, OpxError};
 
@@ -22,12 +22,13 @@ pub(super) fn gather_in_slices(
     home: &Grid,
     (output, results): (&Operand, &Grid),
 ) -> Result<(), OpxError> {
-    let (axis, slices) = (table.axis, table.slices(cx, home));
+    let teams = table.teams(cx, home);
+    let (axis, slices) = (table.axis, teams.slices);
     let output = Value { operand: output.clone(), dtype: inputs[0].dtype };
     in_slices(cx, slices, |cx, indices| {
         let part = output.part(axis, indices.clone());
         let results = if slices.parts() == 1 { results.clone() } else { boxes(cx, part.shape(), &[]) };
-        gather_in_groups(cx, &[inputs[0].clone(), inputs[1].part(0, indices)], axis, home, (&part.operand, &results))
+        gather_in_groups(cx, &[inputs[0].clone(), inputs[1].part(0, indices)], axis, &teams, (&part.operand, &results))
     })
 }
 
@@ -71,15 +72,16 @@ fn gather_in_groups(
     cx: &mut GrowCx,
     inputs: &[Value],
     axis: usize,
-    home: &Grid,
+    teams: &Teams,
     (output, results): (&Operand, &Grid),
 ) -> Result<(), OpxError> {
-    let (table, groups, count) = (&inputs[0], &home.splits()[axis], inputs[1].shape()[0]);
+    let (table, groups, count) = (&inputs[0], &teams.grid.splits()[axis], inputs[1].shape()[0]);
+    let by_team = Split::even(Cut::new(count, teams.count, 1), teams.grid.count());
     let (local, is_own) = localise(cx, &inputs[1], groups)?;
-    let picked = for_each_group(cx, table, axis, home, count);
+    let picked = picked_rows(cx, table, &with_split(&groups_grid(&teams.grid, axis, count), axis + 1, by_team.clone()));
     let gather = |(group, (rows, _))| {
-        let (inputs, grid) = ([table.part(axis, rows), local.row(group)], group_grid(home, axis, group, count));
-        blocks(Gather::new(axis), &inputs, &[picked.row(group).operand], grid)
+        let grid = with_split(&group_grid(&teams.grid, axis, group, count), axis, by_team.clone());
+        blocks(Gather::new(axis), &[table.part(axis, rows), local.row(group)], &[picked.row(group).operand], grid)
     };
     cx.compute(groups.parts().enumerate().map(gather).collect::<Result<Vec<_>, _>>()?);
     // Unlike a sum with zeros, a maximum keeps the sign of a zero, and suits booleans.
@@ -101,7 +103,7 @@ fn scatter_in_groups(
 ) -> Result<(), OpxError> {
     let (updates, groups, count) = (&inputs[0], &home.splits()[axis], inputs[1].shape()[0]);
     let (local, is_own) = localise(cx, &inputs[1], groups)?;
-    let own = for_each_group(cx, updates, axis, home, count);
+    let own = picked_rows(cx, updates, &groups_grid(home, axis, count));
     let (is_own, term) = (mask(&is_own, axis, own.shape()), Term::arg(0).select(Term::arg(1), 0.0));
     cx.compute([map(
         &[&is_own, updates],
@@ -146,10 +148,10 @@ pub(super) fn index_checks(cx: &GrowCx, indices: &Value, size: usize) -> Vec<Wor
     checks(cx, "check_indices", indices, check).into_iter().map(Work::from).collect()
 }
 
-/// Room for `count` rows, stored as `like` is, on the tiles of each group of `home`.
-fn for_each_group(cx: &mut GrowCx, like: &Value, axis: usize, home: &Grid, count: usize) -> Value {
+/// Room on `grid` for each group's rows, stored as `like` is.
+fn picked_rows(cx: &mut GrowCx, like: &Value, grid: &Grid) -> Value {
     let stored = cx.dtype_of(&like.operand);
-    Value { dtype: like.dtype, ..Value::scratch(cx, "picked rows", stored, &groups_grid(home, axis, count)) }
+    Value { dtype: like.dtype, ..Value::scratch(cx, "picked rows", stored, grid) }
 }
 
 /// `[groups, indices]` repeated to `shape`, which is the groups and then the axes of the table.

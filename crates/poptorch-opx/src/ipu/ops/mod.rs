@@ -11,11 +11,13 @@ mod reduce;
 mod softmax;
 mod spread;
 mod table;
+mod windows;
 mod work;
 
 use poptorch_primitive::Primitive;
 
 pub(super) use halves::{narrow_types, separate};
+pub(super) use spread::boxes;
 
 use super::Opx;
 

@@ -1,12 +1,13 @@
 //! Pools and their gradients, which run where their input is and fetch only a halo.
 
-use poptorch_primitive::{Primitive, Window};
+use poptorch_primitive::{Computation, Pooling, Primitive, Window};
 use poptorch_program::Operand;
 use poptorch_program::ipu::{Blocks, Grid, Mapping, Split};
 
 use super::follow::{best_grid, grid_behind};
 use super::spread::{Turns, boxes, even_parts, tiles_for};
-use super::work::result;
+use super::windows;
+use super::work::Value;
 use crate::ipu::{CreateCx, CreatorType, GrowCx, Opx, OpxError, Site};
 
 /// Lowers a pool or its gradient.
@@ -14,24 +15,16 @@ pub(super) struct PoolOpx;
 
 impl Opx for PoolOpx {
     fn grow(&self, cx: &mut GrowCx) -> Result<Vec<Operand>, OpxError> {
-        let computation = cx.site().computation();
-        let (shape, behind) = (&computation.outputs()[0].shape, |input: usize| grid_behind(cx, &cx.inputs()[input]));
-        let followed = match computation.primitive() {
-            Primitive::Pool(pool) => {
-                behind(0).and_then(|x| best_grid(cx, [x])).map(|x| moved(&x, &pool.windows, shape, first_window))
+        let (primitive, inputs) = (cx.site().computation().primitive(), Value::inputs(cx));
+        let output = match primitive {
+            Primitive::Pool(pool) if windows::are_large(cx, pool) => windows::pool(cx, pool, &inputs[0]),
+            // The gradient of an average reads no window.
+            Primitive::PoolGrad(grad) if grad.pool.pooling == Pooling::Max && windows::are_large(cx, &grad.pool) => {
+                windows::max_gradient(cx, &grad.pool, &inputs[0], &inputs[1])
             }
-            Primitive::PoolGrad(grad) => {
-                let of_gradient = behind(1).map(|dy| moved(&dy, &grad.pool.windows, shape, first_position));
-                best_grid(cx, behind(0)).or_else(|| best_grid(cx, of_gradient))
-            }
-            _ => return Err(OpxError::NoOpx),
+            _ => whole_windows(cx, primitive.clone(), &inputs, windows::output),
         };
-        let elements = shape.elements().max(computation.inputs()[0].shape.elements());
-        let grid = followed.unwrap_or_else(|| cx.grid(shape, &even_parts(shape, tiles_for(cx, elements), 1)));
-        let output = result(cx, 0, grid.clone());
-        let operands = cx.inputs().iter().chain([&output]).cloned().collect();
-        cx.compute([Blocks::new(computation.clone(), operands, grid)]);
-        Ok(vec![output])
+        Ok(vec![output?])
     }
 
     fn creator_type(&self, op: &Site, input: usize) -> CreatorType {
@@ -45,6 +38,33 @@ impl Opx for PoolOpx {
     fn create_input(&self, cx: &CreateCx, input: usize) -> Result<Mapping, OpxError> {
         Ok(boxes(cx, &cx.computation().inputs()[input].shape, &[]).into())
     }
+}
+
+/// Emits a pool or its gradient in one step. `place` gets the grid of the results, and says where they go.
+pub(super) fn whole_windows(
+    cx: &mut GrowCx,
+    primitive: Primitive,
+    inputs: &[Value],
+    place: impl FnOnce(&mut GrowCx, &Grid) -> Operand,
+) -> Result<Operand, OpxError> {
+    let computation = Computation::new(primitive, inputs.iter().map(Value::ty).collect())?;
+    let (shape, behind) = (&computation.outputs()[0].shape, |input: usize| grid_behind(cx, &inputs[input].operand));
+    let followed = match computation.primitive() {
+        Primitive::Pool(pool) => {
+            behind(0).and_then(|x| best_grid(cx, [x])).map(|x| moved(&x, &pool.windows, shape, first_window))
+        }
+        Primitive::PoolGrad(grad) => {
+            let of_gradient = behind(1).map(|dy| moved(&dy, &grad.pool.windows, shape, first_position));
+            best_grid(cx, behind(0)).or_else(|| best_grid(cx, of_gradient))
+        }
+        _ => return Err(OpxError::NoOpx),
+    };
+    let elements = shape.elements().max(computation.inputs()[0].shape.elements());
+    let grid = followed.unwrap_or_else(|| cx.grid(shape, &even_parts(shape, tiles_for(cx, elements), 1)));
+    let output = place(cx, &grid);
+    let operands = inputs.iter().map(|input| &input.operand).chain([&output]).cloned().collect();
+    cx.compute([Blocks::new(computation, operands, grid)]);
+    Ok(output)
 }
 
 /// `grid` over another `shape`, with each boundary along a spatial axis where `boundary` puts it.

@@ -12,7 +12,7 @@ use crate::ipu::{CreateCx, GrowCx, Site};
 pub(super) const LEAST_SHARE: usize = 32;
 
 /// A context that hands out tiles in turn, so that small tensors do not pile up on the first few.
-pub(super) trait Turns {
+pub(in crate::ipu) trait Turns {
     fn linear(&self, ty: &TensorType) -> Mapping;
 
     /// Blocks of `parts` on the next tiles in turn.
@@ -35,7 +35,11 @@ impl Turns for CreateCx<'_> {
 }
 
 /// Nearly equal boxes of `shape`, which leave the axes in `whole` uncut.
-pub(super) fn boxes<'a>(cx: &(impl Turns + Deref<Target = Site<'a>>), shape: &[usize], whole: &[usize]) -> Grid {
+pub(in crate::ipu) fn boxes<'a>(
+    cx: &(impl Turns + Deref<Target = Site<'a>>),
+    shape: &[usize],
+    whole: &[usize],
+) -> Grid {
     let mut cuttable = shape.to_vec();
     whole.iter().for_each(|&axis| cuttable[axis] = 1);
     cx.grid(shape, &even_parts(&cuttable, tiles_for(cx, shape.iter().product()), 1))

@@ -3,7 +3,7 @@
 //! Positions along that axis are called rows, and those across all the other axes columns.
 
 use poptorch_program::Cut;
-use poptorch_program::ipu::Grid;
+use poptorch_program::ipu::{Grid, Split};
 use poptorch_tensor::Shape;
 
 use super::spread::{even_parts, grid_of, part_counts, tiles_for};
@@ -20,6 +20,19 @@ const MOST_INDEX_PARTS: usize = 64;
 
 /// The most trips of a loop over slices, which keeps the program small however many indices there are.
 const MOST_SLICES: usize = 32;
+
+/// The bytes that a tile receives in the time in which it handles an element.
+const BYTES_PER_ELEMENT: usize = 12;
+
+/// How a gather from a table whose rows are cut is dealt out.
+pub(super) struct Teams {
+    /// The part of the table that each tile of the first team works on.
+    pub(super) grid: Grid,
+    /// The number of teams of tiles, each of which has all the table and a part of the indices.
+    pub(super) count: usize,
+    /// The indices that are taken at a time.
+    pub(super) slices: Cut,
+}
 
 /// A table, and the number of rows that are picked from it or added to it.
 pub(super) struct Table<'a> {
@@ -69,6 +82,28 @@ impl Table<'_> {
         // A row is held once where it is picked, and once more on its way.
         let each = 2 * grid.largest_block().with(self.axis, 1).elements() * op.stored()[0].size() + size_of::<i32>();
         Cut::new(self.indices, self.indices.div_ceil((available(op) / each).max(1)).min(MOST_SLICES), 1)
+    }
+
+    /// One team, which works where the table is, on `home`; or several, if that is at least twice as quick.
+    ///
+    /// Every group of rows works on all its team's indices. So many indices are better shared among teams, each with a
+    /// copy of the table in fewer and longer groups.
+    pub(super) fn teams(&self, op: &Site, home: &Grid) -> Teams {
+        let (groups, size) = (home.splits()[self.axis].count(), op.stored()[0].size());
+        let counts = std::iter::successors(Some(2), |count| Some(count * 2)).take_while(|count| groups / count > 1);
+        let several = counts.filter_map(|count| {
+            let mut parts: Vec<_> = home.splits().iter().map(Split::count).collect();
+            parts[self.axis] = groups / count;
+            let (grid, indices) = (grid_of(self.shape, &parts, 1, home), self.indices.div_ceil(count));
+            let copy = grid.largest_block().elements() * size;
+            // The copy takes up to half the available memory, so the indices get slices for twice as many.
+            let slices = Table { indices: indices.saturating_mul(2), ..*self }.slices(op, &grid).parts();
+            let cost = Table { indices, ..*self }.cost_in_place(&grid) + slices * copy / BYTES_PER_ELEMENT;
+            let fits = 2 * copy <= available(op) && count * grid.count() <= op.tiles().len();
+            fits.then(|| (cost, Teams { grid, count, slices: Cut::new(self.indices, slices, 1) }))
+        });
+        let best = several.min_by_key(|(cost, _)| *cost).filter(|(cost, _)| 2 * cost <= self.cost_in_place(home));
+        best.map_or_else(|| Teams { grid: home.clone(), count: 1, slices: self.slices(op, home) }, |(_, teams)| teams)
     }
 
     /// The elements that the busiest tile handles if the table stays on `grid`.

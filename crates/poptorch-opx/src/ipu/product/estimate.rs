@@ -1,6 +1,7 @@
 //! The cycles and the temporary memory of a plan, by the model's own formulas.
 //!
-//! A plan cannot know where its factors will be, so it is charged for fetching all of both.
+//! A plan cannot know where its factors will be, so it is charged for fetching all of both. The exception is the larger
+//! factor of a matmul, which is mostly laid out for it: blocks of that which no two tiles share are taken to be in place.
 
 use poptorch_primitive::Product;
 use poptorch_program::ipu::cost::{self, ProductBlock, Traffic};
@@ -31,6 +32,8 @@ pub(super) struct Estimator<'a> {
     pub(super) serial: Option<(Role, usize)>,
     taps: [usize; 3],
     block: ProductBlock,
+    /// The larger factor, if the product is a matmul.
+    resident: Option<usize>,
 }
 
 impl<'a> Estimator<'a> {
@@ -51,7 +54,9 @@ impl<'a> Estimator<'a> {
             _ => block.taps = all_taps,
         }
         let taps = [0, 1, 2].map(|tensor| problem.taps(tensor));
-        Self { problem, target, method, serial, taps, block }
+        let resident =
+            problem.conv().is_none().then(|| usize::from(problem.size(Role::Column) >= problem.size(Role::Row)));
+        Self { problem, target, method, serial, taps, block, resident }
     }
 
     /// The time of the product's vertices alone, which no fewer parts can better.
@@ -75,9 +80,13 @@ impl<'a> Estimator<'a> {
         let paired = |bytes: usize, sharers: &Share| if sharers.parts.is_multiple_of(2) { bytes } else { 0 };
         let [by_columns, by_rows] = [paired(left_bytes, columns), paired(right_bytes, rows)];
         let mut traffic = Traffic::default();
-        traffic.received_bytes = (left_bytes + right_bytes) as u64;
+        for (factor, (bytes, sharers)) in [(left_bytes, columns), (right_bytes, rows)].into_iter().enumerate() {
+            if sharers.parts > 1 || self.resident != Some(factor) {
+                traffic.received_bytes += bytes as u64;
+                traffic.received_messages += pieces(factor, bytes, sharers.parts) as u64;
+            }
+        }
         traffic.paired_bytes = by_columns.max(by_rows) as u64;
-        traffic.received_messages = (pieces(0, left_bytes, columns.parts) + pieces(1, right_bytes, rows.parts)) as u64;
         let (mut trip, partials) = (self.exchange(&traffic), types.partials.size());
         let mut bytes = left_bytes + right_bytes + results * partials;
         let mut kept = results;

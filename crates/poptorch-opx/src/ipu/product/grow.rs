@@ -20,10 +20,23 @@ pub(super) fn planned(
     let home = state.as_ref().and_then(|state| cx.mapping_of(state));
     let outputs = outputs(cx, &home.unwrap_or_else(|| placement.homes[RESULT].clone().into()));
     let epilogue = Epilogue { expr: &contraction.epilogue, inputs: cx.inputs()[2..].to_vec(), outputs, state };
+    let factors = [0, 1].map(|factor| cx.inputs()[factor].clone());
+    in_trips(cx, contraction, placement, &factors, &epilogue)?;
+    Ok(epilogue.outputs)
+}
+
+/// Emits the product of `factors`, with `epilogue` in place of the contraction's own.
+pub(super) fn in_trips(
+    cx: &mut GrowCx,
+    contraction: &Contraction,
+    placement: &Placement,
+    factors: &[Operand; 2],
+    epilogue: &Epilogue,
+) -> Result<(), OpxError> {
     let trips: Vec<_> =
-        placement.slices().into_iter().map(|slice| Trip::new(cx, placement, contraction, slice)).collect();
+        placement.slices().into_iter().map(|slice| Trip::new(placement, contraction, factors, slice)).collect();
     match placement.plan.serial.map(|(sliced, _)| placement.problem.dimensions[sliced].role) {
-        None => whole(cx, placement, &trips[0], &epilogue)?,
+        None => whole(cx, placement, &trips[0], epilogue)?,
         Some(Role::Depth) => {
             let output = &epilogue.outputs[0];
             let sums_in_place =
@@ -40,7 +53,7 @@ pub(super) fn planned(
         }
         Some(_) => serial(cx, &trips, |cx, trip| whole(cx, placement, trip, &epilogue.part(trip)))?,
     }
-    Ok(epilogue.outputs)
+    Ok(())
 }
 
 /// Emits a product that has no terms, or no results.
@@ -56,7 +69,7 @@ pub(super) fn empty(cx: &mut GrowCx, contraction: &Contraction) -> Result<Vec<Op
     Ok(epilogue.outputs)
 }
 
-fn outputs(cx: &mut GrowCx, mapping: &Mapping) -> Vec<Operand> {
+pub(super) fn outputs(cx: &mut GrowCx, mapping: &Mapping) -> Vec<Operand> {
     let outputs = 0..cx.computation().outputs().len();
     outputs.map(|at| cx.wanted(at).cloned().unwrap_or_else(|| cx.output(at, mapping.clone()))).collect()
 }
@@ -70,7 +83,7 @@ fn updated_state(cx: &GrowCx, placement: &Placement) -> Option<Operand> {
     cx.inputs()[2..].iter().filter(is_state).find(|input| may_update && input.layout.is_injective()).cloned()
 }
 
-fn serial<T>(
+pub(super) fn serial<T>(
     cx: &mut GrowCx,
     trips: impl IntoIterator<Item = T>,
     emit: impl Fn(&mut GrowCx, T) -> Result<(), OpxError>,
@@ -113,13 +126,13 @@ fn only_rounds(expr: &Expr) -> bool {
     expr.is_identity() || (narrows && expr.outputs() == [1])
 }
 
-struct Epilogue<'a> {
-    expr: &'a Expr,
+pub(super) struct Epilogue<'a> {
+    pub(super) expr: &'a Expr,
     /// Those after the sums.
-    inputs: Vec<Operand>,
-    outputs: Vec<Operand>,
+    pub(super) inputs: Vec<Operand>,
+    pub(super) outputs: Vec<Operand>,
     /// An operand on whose tiles it should run.
-    state: Option<Operand>,
+    pub(super) state: Option<Operand>,
 }
 
 impl Epilogue<'_> {
@@ -130,7 +143,7 @@ impl Epilogue<'_> {
     }
 
     /// Emits it as a step of its own, where the state is or else on `grid`.
-    fn apply(&self, cx: &mut GrowCx, sums: &Operand, grid: Grid) -> Result<(), OpxError> {
+    pub(super) fn apply(&self, cx: &mut GrowCx, sums: &Operand, grid: Grid) -> Result<(), OpxError> {
         let shape = sums.layout.shape();
         let inputs = self.expr.args().iter().map(|&dtype| TensorType::new(dtype, shape)).collect();
         let map = Computation::new(Map::new(shape.clone(), self.expr.clone()).into(), inputs)?;

@@ -10,6 +10,7 @@ mod problem;
 mod search;
 mod share;
 mod sums;
+mod taps;
 #[cfg(test)]
 mod tests;
 
@@ -21,9 +22,11 @@ use poptorch_primitive::{Contraction, Primitive};
 use poptorch_program::Operand;
 use poptorch_program::ipu::Mapping;
 use poptorch_program::ipu::cost::ProductTypes;
+use poptorch_tensor::Shape;
 
 use self::placement::Placement;
 use self::problem::{Problem, RESULT};
+use self::taps::Taps;
 use super::{CreateCx, CreatorType, GrowCx, Opx, OpxError, Site};
 
 /// The Opx of `primitive`, if it is a contraction.
@@ -43,11 +46,15 @@ impl Opx for ProductOpx {
         if is_empty(op) {
             return grow::empty(cx, contraction(op)?);
         }
-        grow::planned(cx, contraction(op)?, &*placement(op)?)
+        match sliced_taps(op) {
+            Some(taps) => taps.grow(cx),
+            None => grow::planned(cx, contraction(op)?, &*placement(op)?),
+        }
     }
 
     fn creator_type(&self, op: &Site, input: usize) -> CreatorType {
-        let creates = !is_empty(op) && (input < RESULT || op.input_view(input).is_injective());
+        let has_one_plan = !is_empty(op) && sliced_taps(op).is_none();
+        let creates = has_one_plan && (input < RESULT || op.input_view(input).is_injective());
         if creates { CreatorType::Create } else { CreatorType::DeadEnd }
     }
 
@@ -72,10 +79,22 @@ fn is_empty(op: &Site) -> bool {
     op.computation().operands().iter().any(|ty| ty.shape.elements() == 0)
 }
 
+fn sliced_taps<'a>(op: &'a Site) -> Option<Taps<'a>> {
+    Taps::of(op, contraction(op).ok()?)
+}
+
+/// The shapes of the two factors and the result.
+fn shapes(op: &Site) -> [Shape; 3] {
+    let computation = op.computation();
+    [&computation.inputs()[0], &computation.inputs()[1], &computation.outputs()[0]].map(|ty| ty.shape.clone())
+}
+
 fn placement(op: &Site) -> Result<Rc<Placement>, OpxError> {
-    let (contraction, computation) = (contraction(op)?, op.computation());
-    let shapes =
-        [&computation.inputs()[0], &computation.inputs()[1], &computation.outputs()[0]].map(|ty| ty.shape.clone());
+    placement_of(op, contraction(op)?, shapes(op))
+}
+
+/// The placement of the op's product, or of a slice of it.
+fn placement_of(op: &Site, contraction: &Contraction, shapes: [Shape; 3]) -> Result<Rc<Placement>, OpxError> {
     let types = ProductTypes::new([op.stored()[0], op.stored()[1]], contraction.partials);
     let is_broadcast = |factor: usize, axis: usize| {
         let view = op.input_view(factor);

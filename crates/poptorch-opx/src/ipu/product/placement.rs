@@ -143,7 +143,13 @@ impl Placement {
         let mut block: Vec<_> =
             axes.map(|(axis, &follow)| if follow == Follow::Nothing { 1 } else { longest(axis) }).collect();
         let types = self.problem.types;
-        let size = types.factors.get(tensor).unwrap_or(&types.partials).size() * self.problem.taps(tensor);
+        let mut size = types.factors.get(tensor).unwrap_or(&types.partials).size();
+        // A filter's gradient is summed by taps too, if it has too few channels to go round.
+        if tensor == RESULT && block.iter().product::<usize>() < sharers {
+            block = (0..block.len()).map(longest).collect();
+        } else {
+            size *= self.problem.taps(tensor);
+        }
         let rounds = if tensor == RESULT { stages(sharers).map(|stage| stage.ways()).collect() } else { vec![sharers] };
         let spread = |ways: usize| {
             let counts = evenest(&block, pieces(tensor, block.iter().fold(size, |n, &x| n.saturating_mul(x)), ways)).1;

@@ -22,13 +22,13 @@ pub(super) struct Trip<'a> {
 
 impl<'a> Trip<'a> {
     pub(super) fn new(
-        cx: &GrowCx,
         placement: &'a Placement,
         contraction: &'a Contraction,
+        factors: &[Operand; 2],
         slice: Range<usize>,
     ) -> Self {
-        let mut trip = Self { placement, contraction, slice, factors: [0, 1].map(|at| cx.inputs()[at].clone()) };
-        trip.factors = [0, 1].map(|tensor| trip.part_of(tensor, &cx.inputs()[tensor]));
+        let mut trip = Self { placement, contraction, slice, factors: factors.clone() };
+        trip.factors = [0, 1].map(|tensor| trip.part_of(tensor, &factors[tensor]));
         trip
     }
 

@@ -20,4 +20,4 @@ pub use code::{
 };
 pub use product::{ProductBlock, ProductTypes, sum_cycles};
 pub use transfer::{Traffic, exchange_cycles, host_cycles, link_cycles};
-pub use vertex::{block_cycles, flops};
+pub use vertex::{block_cycles, flops, useful_flops};

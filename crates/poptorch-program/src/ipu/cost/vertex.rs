@@ -1,7 +1,7 @@
 //! The time of one vertex of each primitive.
 
 use poptorch_primitive::{
-    AxisKind, BinaryOp, Distribution, Expr, ExprNode, Pool, Primitive, Reduce, Region, ScanKind, UnaryOp,
+    AxisKind, BinaryOp, Computation, Distribution, Expr, ExprNode, Pool, Primitive, Reduce, Region, ScanKind, UnaryOp,
 };
 use poptorch_tensor::DType;
 
@@ -70,18 +70,26 @@ pub fn block_cycles(target: &IpuTarget, blocks: &Blocks, stored: &[DType], block
     cycles as u64
 }
 
-/// The arithmetic in all the blocks: two operations for each term of a product, and one for each other.
+/// The share of its computation's [arithmetic](useful_flops) that is in the blocks.
 pub fn flops(blocks: &Blocks) -> u64 {
+    let space: f64 = blocks.computation.space().iter().map(|axis| axis.size as f64).product();
+    (useful_flops(&blocks.computation) as f64 * (blocks.grid.covered() as f64 / space.max(1.0))).round() as u64
+}
+
+/// The floating-point arithmetic that a computation asks for, however it is cut: two operations for each term of a
+/// product, and one for each other.
+pub fn useful_flops(computation: &Computation) -> u64 {
     let operations = |expr: &Expr| {
         let is_arithmetic = |node: &ExprNode| matches!(node, ExprNode::Unary(..) | ExprNode::Binary(..));
         expr.nodes().iter().filter(|(node, dtype)| is_arithmetic(node) && dtype.is_float()).count() as f64
     };
-    let computation = &blocks.computation;
     let space: f64 = computation.space().iter().map(|axis| axis.size as f64).product();
     let elements = |operand: usize| computation.operands()[operand].shape.elements() as f64;
+    let gives_floats = computation.outputs().iter().any(|ty| ty.dtype.is_float());
     let whole = match computation.primitive() {
         Primitive::Map(map) => space * operations(&map.expr),
-        Primitive::Reduce(reduce) => space * (operations(&reduce.expr) + 1.0),
+        Primitive::Reduce(reduce) => space * (operations(&reduce.expr) + f64::from(gives_floats)),
+        _ if !computation.inputs().first().is_some_and(|ty| ty.dtype.is_float()) => 0.0,
         Primitive::Contraction(contraction) => {
             use poptorch_primitive::Product::{Conv, ConvInputGrad};
             let (filters, results) = (&computation.inputs()[1].shape, elements(computation.inputs().len()));
@@ -98,7 +106,7 @@ pub fn flops(blocks: &Blocks) -> u64 {
         Primitive::Softmax(_) | Primitive::CrossEntropy(_) => 5.0 * space,
         _ => 0.0,
     };
-    (whole * (blocks.grid.covered() as f64 / space.max(1.0))).round() as u64
+    whole.round() as u64
 }
 
 fn taps(pool: &Pool) -> f64 {
