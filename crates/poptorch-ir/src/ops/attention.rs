@@ -65,9 +65,10 @@ pub struct Attention {
     /// The score that boolean masks leave where they are false, if it is finite. They then apply before the others.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) hidden_score: Option<f64>,
-    /// Whether the keys are `[…, width, keys]`, as a product that was written out has them.
+    /// Whether it stands for ops that were written out. Its keys are then `[…, width, keys]`, and 16-bit scores and
+    /// probabilities are rounded as those ops round them.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) transposed_keys: bool,
+    pub(crate) was_spelt_out: bool,
     /// Whether a query that may see no key gives NaN, as a softmax that was written out does.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) blind_is_nan: bool,
@@ -129,14 +130,15 @@ impl Composite for Attention {
         let Some((&[query, key, value], masks)) = inputs.split_first_chunk() else {
             return Err(g.refuse("it needs a query, a key and a value"));
         };
-        let fewest_axes = if self.transposed_keys { 1 } else { 2 };
+        let fewest_axes = if self.was_spelt_out { 1 } else { 2 };
         if inputs[..3].iter().any(|&x| !g.dtype(x).is_float() || g.dims(x).rank() < fewest_axes) {
             return Err(g.refuse("the query, the key and the value must be floats of at least 2 axes"));
         }
         let (dtype, width) = (g.dtype(query), g.dims(query).last().copied().unwrap_or(1));
-        let working = counting_type(dtype);
+        let working = if g.dtype(value) == DType::F64 { DType::F64 } else { counting_type(dtype) };
+        let of_scores = if self.was_spelt_out && g.dtype(value) == dtype { dtype } else { working };
         let (query, mut key) = (in_type(g, query, working)?, in_type(g, key, working)?);
-        if !self.transposed_keys {
+        if !self.was_spelt_out {
             let mut order: Vec<_> = (0..g.dims(key).rank() as i64).collect();
             order.rchunks_mut(2).take(1).for_each(<[i64]>::reverse);
             key = g.transpose(key, &order)?;
@@ -147,10 +149,10 @@ impl Composite for Attention {
             let squeezed = times(g, scaled, 1.0 / cap).and_then(|x| g.tanh(x))?;
             times(g, squeezed, cap)
         })?;
-        let (masked, blind) = self.masked(g, capped, masks)?;
+        let (masked, blind) = in_type(g, capped, of_scores).and_then(|scores| self.masked(g, scores, masks))?;
         // Cleared before the softmax too, whose gradient would else be NaN.
         let probabilities = cleared(g, masked, blind).and_then(|scores| g.softmax(scores, -1))?;
-        let mixed = in_type(g, value, working).and_then(|value| grouped_product(g, probabilities, value))?;
+        let mixed = in_type(g, value, of_scores).and_then(|value| grouped_product(g, probabilities, value))?;
         let result = cleared(g, mixed, blind)?;
         let scores = match self.scores {
             None => None,
@@ -180,7 +182,9 @@ fn grouped_product(g: &mut Composer, a: TensorId, b: TensorId) -> Built {
 }
 
 fn causal_mask(g: &mut Composer, scores: TensorId, offset: i64) -> Built {
-    let [.., queries, keys] = g.dims(scores)[..] else { return Err(g.refuse("causal scores must have 2 axes or more")) };
+    let [.., queries, keys] = g.dims(scores)[..] else {
+        return Err(g.refuse("causal scores must have 2 axes or more"));
+    };
     let last_seen: Vec<_> = (0..queries as i64).map(|query| query.saturating_add(offset)).collect();
     let last_seen = g.constant(Tensor::new([queries, 1], &last_seen)?);
     let positions = g.constant(Tensor::new([keys], &(0..keys as i64).collect::<Vec<_>>())?);

@@ -58,7 +58,7 @@ impl Builder {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Statistic {
+pub(crate) enum Statistic {
     Sum,
     Mean,
     Product,
@@ -114,8 +114,8 @@ impl Statistic {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Reduce {
-    statistic: Statistic,
-    reduced: ReducedAxes,
+    pub(crate) statistic: Statistic,
+    pub(crate) reduced: ReducedAxes,
 }
 
 impl Reduce {

@@ -20,8 +20,8 @@ impl Builder {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Softmax {
-    kind: SoftmaxKind,
-    axis: i64,
+    pub(crate) kind: SoftmaxKind,
+    pub(crate) axis: i64,
 }
 
 impl Rules for Softmax {

@@ -131,7 +131,7 @@ impl Reshaping for Reshape {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Flatten {
-    axis: i64,
+    pub(crate) axis: i64,
 }
 
 impl Reshaping for Flatten {
@@ -179,7 +179,7 @@ impl Reshaping for Unsqueeze {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Transpose {
-    order: Vec<i64>,
+    pub(crate) order: Vec<i64>,
 }
 
 impl Transpose {

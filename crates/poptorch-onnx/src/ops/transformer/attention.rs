@@ -115,7 +115,7 @@ pub(super) fn attend(
     }
 }
 
-fn softmax_precision(n: &mut Node) -> Result<Option<DType>> {
+pub(super) fn softmax_precision(n: &mut Node) -> Result<Option<DType>> {
     let precision = n.int("softmax_precision")?.map(|code| element_type(code, n.proto.title())).transpose()?;
     if let Some(dtype) = precision.filter(|dtype| !dtype.is_float()) {
         n.refuse(format!("the softmax_precision {dtype}"));

@@ -15,7 +15,15 @@ use crate::ops::{Built, Outputs};
 const NAMES: [&str; 3] = ["the query", "the key", "the value"];
 
 pub(super) fn with_projection(n: &mut Node) -> Outputs {
-    let ([x, weights], bias, settings) = (n.operands()?, n.optional(2), Settings::read(n)?);
+    let ([x, weights], bias, optional) = (n.operands()?, n.optional(2), [3, 4, 5].map(|at| n.optional(at)));
+    let product = n.matmul(x, weights)?;
+    let packed = bias.map_or(Ok(product), |bias| n.add(product, bias))?;
+    attend_projected(n, packed, optional)
+}
+
+/// What follows the projection. The `optional` operands are the mask, the past and the scores' bias.
+pub(in crate::ops) fn attend_projected(n: &mut Node, packed: TensorId, optional: [Option<TensorId>; 3]) -> Outputs {
+    let settings = Settings::read(n)?;
     refuse_flags(n, &["do_rotary", "past_present_share_buffer"])?;
     // It means nothing without `do_rotary`.
     n.int("rotary_embedding_dim")?;
@@ -23,9 +31,7 @@ pub(super) fn with_projection(n: &mut Node) -> Outputs {
         let sizes: Option<Vec<_>> = sizes.iter().map(|&size| usize::try_from(size).ok()).collect();
         sizes.and_then(|sizes| <[_; 3]>::try_from(sizes).ok()).ok_or_else(|| n.invalid("needs 3 `qkv_hidden_sizes`"))
     });
-    let (sizes, optional, gives_present) = (sizes.transpose()?, [3, 4, 5].map(|at| n.optional(at)), n.is_read(1));
-    let product = n.matmul(x, weights)?;
-    let packed = bias.map_or(Ok(product), |bias| n.add(product, bias))?;
+    let (sizes, gives_present) = (sizes.transpose()?, n.is_read(1));
     n.later([packed], optional, 1 + usize::from(gives_present), move |g, [packed], [mask, past, bias]| {
         let [.., hidden] = g.dims_of::<3>("the input", packed)?;
         let mut operands = parts(g, "the projected input", packed, sizes.unwrap_or([hidden / 3; 3]))?;

@@ -33,7 +33,7 @@ fn transposed(g: &mut Composer, x: TensorId, [rows_are_first, is_transposed]: [b
 }
 
 pub(super) fn gemm(n: &mut Node) -> Outputs {
-    let product = products::gemm(n)?[0];
+    let product = crate::ops::products::gemm(n)?[0];
     let given = [n.float("activation_alpha")?, n.float("activation_beta")?, n.float("activation_gamma")?];
     activate(n, product, given)
 }

@@ -2,6 +2,7 @@
 
 mod activations;
 mod attention;
+mod flex_attention;
 mod fused_attention;
 mod fused_layers;
 mod grouped_attention;
@@ -12,6 +13,7 @@ mod rotary;
 
 use poptorch_ir::Builder as B;
 
+pub(super) use self::fused_attention::attend_projected;
 use super::Table;
 use super::elementwise::unary;
 
@@ -29,13 +31,14 @@ pub(super) const OPS: Table = &[
     ("SimplifiedLayerNormalization", 1, norms::rms_norm),
     ("Softmax", 1, |n| activations::softmax(n, B::softmax)),
     ("SwiGLU", 28, activations::swiglu),
+    ("ai.onnx.preview.FlexAttention", 1, flex_attention::attention),
     ("com.microsoft.Attention", 1, fused_attention::with_projection),
     ("com.microsoft.BiasGelu", 1, |n| activations::with_bias(n, B::gelu)),
     ("com.microsoft.BiasSoftmax", 1, activations::bias_softmax),
     ("com.microsoft.EmbedLayerNormalization", 1, norms::embed),
     ("com.microsoft.FastGelu", 1, |n| activations::with_bias(n, B::gelu_tanh)),
     ("com.microsoft.FusedConv", 1, fused_layers::conv),
-    ("com.microsoft.FusedGemm", 1, fused_products::gemm),
+    ("com.microsoft.FusedGemm", 1, fused_layers::gemm),
     ("com.microsoft.FusedMatMul", 1, fused_layers::matmul),
     ("com.microsoft.Gelu", 1, |n| unary(n, B::gelu)),
     ("com.microsoft.GroupQueryAttention", 1, grouped_attention::attention),
