@@ -91,7 +91,7 @@ impl Code {
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
             Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
             Self::Words(words) => words.scratch_bytes(),
-            Self::Argsort(sort) => lines::argsort_scratch_bytes(computation.inputs()[0].shape[sort.axis]),
+            Self::Argsort(sort) => lines::argsort_scratch_bytes(sort, computation.inputs()[0].shape[sort.axis]),
             Self::Indexed(_) | Self::Iota | Self::Scan(_) => 0,
         }
     }

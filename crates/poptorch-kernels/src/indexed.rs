@@ -191,6 +191,7 @@ unsafe fn update<T: Copy>(to: *mut T, from: *const T, run: &Level<2>, combine: i
     unsafe {
         let one = |to: *mut T, new: T| *to = combine(*to, new);
         match run.strides {
+            _ if run.size == 1 => one(to, *from),
             [1, 1] => (0..run.size).for_each(|at| one(to.add(at), *from.add(at))),
             [0, 1] => (0..run.size).for_each(|at| one(to.add(at), *from)),
             [read, written] => {

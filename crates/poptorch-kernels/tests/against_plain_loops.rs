@@ -229,7 +229,7 @@ fn functions_are_within_four_units_in_the_last_place() {
     let unary = UnaryOp::ALL.iter().map(|&op| Term::arg(0).unary(op));
     let binary = BinaryOp::ALL.iter().map(|&op| Term::arg(0).binary(op, Term::arg(1)).cast(F32));
     let exprs: Vec<_> = unary.chain(binary).filter_map(|term| Expr::new(&[F32, F32], &[term]).ok()).collect();
-    assert_eq!(exprs.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() - 3, "all but `not`, `and` and `or`");
+    assert_eq!(exprs.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() - 9, "all but those of booleans and of bits");
     for expr in exprs {
         let map = Primitive::from(Map::new([xs.len()], expr));
         let (expected, map) =

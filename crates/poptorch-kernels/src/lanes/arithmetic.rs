@@ -260,8 +260,8 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Binade => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::binade(x))),
                 Operation::RoundToF16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_f16(x))),
                 Operation::RoundToBf16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_bf16(x))),
-                Operation::Sin => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.sin())),
-                Operation::Cos => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.cos())),
+                Operation::Sin => each!(|x, _| math::sine(simd, x, 0)),
+                Operation::Cos => each!(|x, _| math::sine(simd, x, 1)),
                 Operation::Round => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.round_ties_even())),
                 Operation::Plain(op) => {
                     each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| op.apply(f64::from(x).into()).to_f64() as f32));

@@ -68,6 +68,33 @@ pub(crate) fn erf<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.select(simd.less(size, simd.splat(0.927_734_4)), near, with_sign_of(simd, far, x))
 }
 
+/// The sine of `x` plus so many quarter `turns`: 1 gives the cosine.
+#[inline(always)]
+pub(crate) fn sine<S: Simd>(simd: S, x: S::Vector, turns: u32) -> S::Vector {
+    // Below this, a whole number of quarter turns times the first part of π/2 is exact.
+    const LIMIT: f32 = 1e6;
+    let near = lane_by_lane(simd, x, x, |x, _| sine_near_zero(x, turns));
+    if lanes(simd, x).iter().fold(true, |all, x| all & (x.abs() < LIMIT)) {
+        return near;
+    }
+    let far = lane_by_lane(simd, x, x, |x, _| if turns == 0 { x.sin() } else { x.cos() });
+    simd.select(simd.less(simd.abs(x), simd.splat(LIMIT)), near, far)
+}
+
+/// Takes off whole quarter turns in `f64`, and sums Taylor's series for the rest. Having no branches, it is vectorised.
+#[inline(always)]
+fn sine_near_zero(x: f32, turns: u32) -> f32 {
+    // Adding this rounds to a whole number, and leaves that in the lowest bits.
+    const ROUNDER: f64 = 1.5 * (1_u64 << 52) as f64;
+    let shifted = f64::from(x) * std::f64::consts::FRAC_2_PI + ROUNDER;
+    let (whole, quadrant) = (shifted - ROUNDER, (shifted.to_bits() as u32).wrapping_add(turns));
+    let rest = (f64::from(x) - whole * 1.570_796_326_734_125_6 - whole * 6.077_100_506_506_192e-11) as f32;
+    let series = |terms: [f32; 5]| terms.iter().fold(0.0, |sum, term| (sum + 1.0 / term) * (rest * rest)) + 1.0;
+    let sine = rest * series([-39_916_800.0, 362_880.0, -5040.0, 120.0, -6.0]);
+    let cosine = series([-3_628_800.0, 40_320.0, -720.0, 24.0, -2.0]);
+    f32::from_bits(if quadrant & 1 == 0 { sine } else { cosine }.to_bits() ^ (quadrant & 2) << 30)
+}
+
 #[inline(always)]
 fn with_sign_of<S: Simd>(simd: S, size: S::Vector, sign: S::Vector) -> S::Vector {
     simd.select(simd.less(sign, simd.splat(0.0)), neg(simd, size), size)

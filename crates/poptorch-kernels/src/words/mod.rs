@@ -19,6 +19,8 @@ use crate::simd::Simd;
 
 /// The words in one chunk.
 pub(crate) const CHUNK: usize = 256;
+/// A map runs along a shorter axis only if it has no other.
+const SHORTEST_CHUNK: usize = 16;
 
 /// A map or a reduction on words.
 #[derive(Debug)]
@@ -71,7 +73,11 @@ impl WordKernel {
 
     fn run_map(&self, call: &Call, slots: &mut [[Word; CHUNK]], compute: Compute) -> Result<(), Fault> {
         let mut nest = self.nest(call, |_| true);
-        let along = nest.pop();
+        // Starting a chunk costs more than striding through a few elements.
+        let along = match nest.levels().iter().rposition(|level| level.size >= SHORTEST_CHUNK) {
+            Some(level) => nest.remove(level),
+            None => nest.pop(),
+        };
         for_each_chunk(&nest, &along, corners(call, &[]), |offsets, count| {
             compute(offsets, &along, count, slots)?;
             for (operand, &node) in (self.expr.args().len()..).zip(self.expr.outputs()) {

@@ -35,6 +35,12 @@ impl Line {
         Self { start: self.start.wrapping_offset(elements * self.dtype.size() as isize), ..self }
     }
 
+    /// The line from the same start with another `stride`.
+    #[inline(always)]
+    pub(crate) fn turned(self, stride: isize) -> Self {
+        Self { stride, ..self }
+    }
+
     /// The line without its first `count` elements.
     #[inline(always)]
     pub(crate) fn skip(self, count: usize) -> Self {
