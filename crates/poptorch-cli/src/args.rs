@@ -36,8 +36,12 @@ pub(crate) enum Command {
     Train(TrainArgs),
     /// Time a step: training if --optimizer is given, else inference
     Bench(BenchArgs),
+    /// List a model's inputs, outputs, ops and weights, and every obstacle to running or training it
+    Inspect(ModelArgs),
     /// Estimate memory and cycles on an IPU: of a weight update if --optimizer is given, else of an inference
     Profile(ProfileArgs),
+    /// Write a model for inference, with other weights or fixed shapes, or write its weights alone
+    Export(ExportArgs),
     /// List the devices, and which IPUs are in use
     Devices,
     /// List the session options with their defaults
@@ -49,6 +53,9 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct DemoArgs {
+    /// Where to save the trained model. A name that ends in .safetensors gets its weights alone
+    #[arg(long, value_name = "OUT.onnx")]
+    pub(crate) save: Option<PathBuf>,
     /// Chooses the first weights, the held-back digits and the order of the rest
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) seed: u64,
@@ -68,10 +75,25 @@ pub(crate) struct RunArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct ExportArgs {
+    /// Where to save the model. A name that ends in .safetensors gets its weights alone
+    #[arg(long, value_name = "OUT.onnx")]
+    pub(crate) output: PathBuf,
+    /// Keep the file's own nodes, opset and metadata, and change only its weights and its training mode
+    #[arg(long)]
+    pub(crate) keep_nodes: bool,
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+}
+
+#[derive(Args)]
 pub(crate) struct TrainArgs {
-    /// Where to save the trained model
+    /// Where to save the trained model. A name that ends in .safetensors gets its weights alone
     #[arg(long, value_name = "OUT.onnx")]
     pub(crate) save: PathBuf,
+    /// Where to save the trained weights as well
+    #[arg(long, value_name = "OUT.safetensors")]
+    pub(crate) save_weights: Option<PathBuf>,
     /// Passes over the data [default: 1]
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     pub(crate) epochs: Option<NonZeroU64>,
@@ -87,6 +109,9 @@ pub(crate) struct TrainArgs {
     /// Hold back this share of the rows, and score them after each epoch
     #[arg(long, value_name = "FRACTION", value_parser = fraction, allow_negative_numbers = true)]
     pub(crate) validate: Option<f64>,
+    /// Train f16 and bf16 tensors in their own types [default: in f32, rounded when they are saved]
+    #[arg(long)]
+    pub(crate) keep_half: bool,
     /// Write one line of JSON for each weight update
     #[arg(long, value_name = "FILE")]
     pub(crate) log: Option<PathBuf>,
@@ -141,6 +166,12 @@ pub(crate) struct ModelArgs {
     /// An ONNX file
     #[arg(value_name = "MODEL", help_heading = "Arguments")]
     pub(crate) path: PathBuf,
+    /// Use these weights in place of the model's own
+    #[arg(long, value_name = "FILE.safetensors")]
+    pub(crate) weights: Option<PathBuf>,
+    /// Let --weights lack some, which then keep the model's values
+    #[arg(long, requires = "weights")]
+    pub(crate) partial_weights: bool,
     /// Data for an input, as .npy or .npz. A lone file feeds the only input, or is an .npz keyed by input name
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     pub(crate) inputs: Vec<String>,
@@ -150,6 +181,9 @@ pub(crate) struct ModelArgs {
     /// Rows in each batch, per replica and micro-batch [default: the model's own, if that is fixed]
     #[arg(long, value_name = "N")]
     pub(crate) batch_size: Option<NonZeroUsize>,
+    /// The batch size that is built into a model whose inputs leave it open. It is then taken out where needed
+    #[arg(long, value_name = "N")]
+    pub(crate) exported_batch: Option<NonZeroUsize>,
 }
 
 #[derive(Args)]

@@ -31,7 +31,9 @@ impl Model {
     pub(crate) fn new(file: OnnxModel, mut graph: Graph, args: &ModelArgs) -> Result<Self> {
         if let Some(rows) = args.exported_batch.map(NonZeroUsize::get) {
             if let Some(fixed) = fixed_batch_size(&graph).filter(|&fixed| fixed != rows) {
-                return Err(wrong_call(format!("--exported-batch is {rows} but the model declares {fixed}; leave it out")));
+                return Err(wrong_call(format!(
+                    "--exported-batch is {rows} but the model declares {fixed}; leave it out"
+                )));
             }
             graph = fix_batch(&graph, rows)?;
         }

@@ -22,6 +22,15 @@ pub(crate) struct Report {
     failure: Option<String>,
 }
 
+/// `text` with escapes in place of the characters by which a name from a file could steer a terminal or forge a line.
+pub(crate) fn harmless(text: &str) -> String {
+    let is_directional =
+        |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let shown =
+        |c: char| if c.is_control() || is_directional(c) { c.escape_default().collect() } else { String::from(c) };
+    text.chars().map(shown).collect()
+}
+
 impl Report {
     /// Adds a key to the JSON.
     pub(crate) fn key(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
@@ -31,7 +40,7 @@ impl Report {
 
     /// Adds a row to the table.
     pub(crate) fn row(&mut self, heading: &str, text: impl Display) -> &mut Self {
-        self.rows.push((heading.into(), text.to_string()));
+        self.rows.push((harmless(heading), harmless(&text.to_string())));
         self
     }
 

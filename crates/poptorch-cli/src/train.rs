@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Error, Result, anyhow};
 use poptorch_compiler::{EngineError, Error as SessionError, Fault};
 use poptorch_ir::Input;
+use poptorch_onnx::OnnxModel;
 use poptorch_train::{Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
 
 use crate::args::{TrainArgs, TrainingArgs, wrong_call};
@@ -16,6 +17,7 @@ use crate::model::Model;
 use crate::progress::{Progress, figure, percent};
 use crate::purpose::Purpose;
 use crate::report::{Format, Report};
+use crate::weights::{is_safetensors, warn_of_absent};
 
 pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     let start = Instant::now();
@@ -24,6 +26,11 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
         None => Length::Epochs(args.epochs.map_or(1, |epochs| epochs.get())),
     };
     let (model, mut trainer) = prepare(args, length)?;
+    let is_whole = !is_safetensors(&args.save);
+    let weight_files: Vec<_> = [&args.save].into_iter().filter(|_| !is_whole).chain(&args.save_weights).collect();
+    let dict = (!weight_files.is_empty()).then(|| model.file.state_dict()).inspect(warn_of_absent).unwrap_or_default();
+    // While the file holds the first weights too, a step cannot update them in place.
+    let template = model.file.without_weights(trainer.session().weights().iter().map(|(name, _)| name));
     let (steps, unsaved) = (trainer.steps_in(length), || format!("`{}` was not written", args.save.display()));
     let mut log = args.log.as_deref().map(LossLog::create).transpose()?;
     let progress = Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format);
@@ -39,7 +46,11 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     logged.with_context(unsaved)?;
     let last =
         last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
-    model.file.save(&args.save, trainer.session().weights().iter())?;
+    let weights = trainer.session().weights();
+    if is_whole {
+        template.save(&args.save, weights.iter())?;
+    }
+    weight_files.into_iter().try_for_each(|path| dict.save(path, weights.iter()))?;
     log.map(LossLog::finish).transpose()?;
 
     let (seconds, rows, batch_size) = (start.elapsed().as_secs_f64(), trainer.data().rows(), trainer.batch_size());
@@ -68,7 +79,8 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     if args.training.labels.is_none() && !is_own_loss {
         return Err(wrong_call("training needs --labels, or --loss output:NAME if the model computes its own loss"));
     }
-    let mut model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph_for_training)?;
+    let import = if args.keep_half { OnnxModel::graph_for_training } else { OnnxModel::graph_for_training_in_f32 };
+    let mut model = Model::open(&args.model, import)?;
     model.freeze(&args.training.freeze)?;
     let mut given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
     if is_own_loss {
@@ -77,9 +89,16 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     given.require_all(&model.inputs)?;
 
     let data = || given.paths.iter().map(AsRef::as_ref).chain(model.file.data_files());
-    destinations::check("--save", &args.save, data())?;
+    let (sources, first_weights) = ([args.model.path.as_path()], args.model.weights.as_deref());
+    // A model may replace the model, and weights the weights.
+    let kept = if is_safetensors(&args.save) { Some(sources[0]) } else { first_weights };
+    destinations::check("--save", &args.save, data().chain(kept))?;
+    if let Some(path) = &args.save_weights {
+        destinations::check("--save-weights", path, data().chain(sources).chain([args.save.as_path()]))?;
+    }
     if let Some(log) = &args.log {
-        destinations::check("--log", log, data().chain([args.model.path.as_path(), &args.save]))?;
+        let others = sources.into_iter().chain([args.save.as_path()]).chain(first_weights);
+        destinations::check("--log", log, data().chain(others).chain(args.save_weights.as_deref()))?;
     }
 
     model.warn_of_training();

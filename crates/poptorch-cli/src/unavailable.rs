@@ -5,7 +5,7 @@ use clap::{Error, Parser};
 
 use crate::args::Cli;
 
-const COMMANDS: &[&str] = &["inspect", "fit"];
+const COMMANDS: &[&str] = &["fit"];
 
 const FLAGS: &[&str] = &["--checkpoint", "--checkpoint-every", "--html", "--replicas", "--resume"];
 

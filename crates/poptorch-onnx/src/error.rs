@@ -3,7 +3,7 @@ use std::{fmt, io};
 
 use poptorch_data::DataError;
 use poptorch_ir::GraphError;
-use poptorch_tensor::{TensorError, TensorType};
+use poptorch_tensor::{DType, TensorError, TensorType};
 
 /// Why a model could not be loaded or saved.
 #[derive(Debug, thiserror::Error)]
@@ -72,6 +72,25 @@ pub enum ModelProblem {
     UnknownWeight { name: String },
     #[error("`{name}` is {found} but the model holds {expected}; give a tensor of that type")]
     WeightType { name: String, expected: Box<TensorType>, found: Box<TensorType> },
+    #[error("`{name}` was not given, and the template does not hold it; give all of the session's weights")]
+    MissingWeight { name: String },
+    #[error("`{name}` has values too large for {dtype}, in which the model holds it; lower the learning rate")]
+    WeightRange { name: String, dtype: DType },
+    #[error(
+        "its tensors are not the model's; give this model's own, and export it with `optimize=False` so that its \
+         weights keep their names, or ask for a partial load:{0}"
+    )]
+    Mismatch(Box<poptorch_data::Mismatch>),
+    #[error("the graph has no outputs; mark the tensors that the file is to give with `Builder::output`")]
+    NoOutputs,
+    #[error("output `{name}` has the name of an input or a weight, and ONNX has one name for one tensor; rename it")]
+    OutputName { name: String },
+    #[error("{op} can be exported only for fixed shapes; specialise the graph first")]
+    NeedsFixedShapes { op: String },
+    #[error("none of the sizes tried for its open dimensions fits ({problem}); specialise the graph first")]
+    NoSampleSizes { problem: GraphError },
+    #[error("{op} cannot be exported, as {reason}")]
+    Inexpressible { op: String, reason: &'static str },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

@@ -55,12 +55,25 @@ impl<M: Partial> Message for Lossless<M> {
         if M::TAGS.contains(&tag) {
             return self.known.merge_field(tag, wire_type, buf, context);
         }
-        // Messages are decoded from one contiguous buffer, so the field lies within its first chunk.
-        let mut after = buf.chunk();
-        encoding::skip_field(wire_type, tag, &mut after, context)?;
-        let length = buf.chunk().len() - after.len();
+        let size = match wire_type {
+            WireType::Varint | WireType::LengthDelimited => None,
+            WireType::ThirtyTwoBit => Some(4),
+            WireType::SixtyFourBit => Some(8),
+            // ONNX has no groups.
+            WireType::StartGroup | WireType::EndGroup => return encoding::skip_field(wire_type, tag, buf, context),
+        };
         encoding::encode_key(tag, wire_type, &mut self.rest);
-        self.rest.put(buf.take(length));
+        match (size, wire_type) {
+            (Some(size), _) if size > buf.remaining() => return encoding::skip_field(wire_type, tag, buf, context),
+            (Some(size), _) => self.rest.put(buf.take(size)),
+            (None, WireType::Varint) => encoding::encode_varint(encoding::decode_varint(buf)?, &mut self.rest),
+            (None, _) => {
+                let mut bytes = Vec::new();
+                encoding::bytes::merge(wire_type, &mut bytes, buf, context)?;
+                encoding::encode_varint(bytes.len() as u64, &mut self.rest);
+                self.rest.append(&mut bytes);
+            }
+        }
         Ok(())
     }
 

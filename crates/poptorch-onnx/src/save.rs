@@ -37,10 +37,7 @@ pub(crate) fn save<'a>(
     write(model, path, PROTOBUF_LIMIT)
 }
 
-fn replace_weights<'a>(
-    graph: &mut GraphProto,
-    weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
-) -> Result<()> {
+fn replace_weights<'a>(graph: &mut GraphProto, weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<()> {
     let mut by_name: HashMap<_, _> = graph.initializer.iter_mut().map(|old| (old.name().to_owned(), old)).collect();
     for (name, value) in weights {
         let old = by_name.get_mut(name).ok_or_else(|| ModelProblem::UnknownWeight { name: name.into() })?;
@@ -104,9 +101,9 @@ pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) 
     moved.map_err(|problem| OnnxError::saving(path, problem))?;
     let data = path.with_file_name(location);
     write_atomically(&data, |file| {
-        parts
-            .iter()
-            .try_for_each(|(gap, tensor)| file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(&raw(tensor))))
+        parts.iter().try_for_each(|(gap, tensor)| {
+            file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(&raw(tensor)))
+        })
     })?;
     Ok(write_model(model).inspect_err(|_| drop(fs::remove_file(&data)))?)
 }

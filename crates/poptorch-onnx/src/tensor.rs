@@ -4,6 +4,10 @@ use poptorch_tensor::{DType, Scalar, Shape, Tensor, TensorType};
 
 use crate::error::{ModelProblem, Result};
 use crate::proto::TensorProto;
+use crate::stored::swap_unless_little_endian;
+
+/// Typed fields of fewer numbers stay as they are.
+const FEWEST_HELD: usize = 256;
 
 /// Element types by their codes in `TensorProto.DataType`.
 pub(crate) const ELEMENT_TYPES: [(i32, DType); 13] = [
@@ -51,6 +55,9 @@ impl TensorProto {
     /// The tensor. Memory is taken only once the data is seen to be there.
     pub(crate) fn value(&self) -> Result<Tensor> {
         let ty = self.ty()?;
+        if let Some(held) = self.held.as_ref().filter(|held| *held.ty() == ty) {
+            return Ok(held.clone());
+        }
         let value = match (&self.raw_data, ty.dtype) {
             (Some(bytes), DType::Bool) => Tensor::from_scalars(ty, bytes.iter().map(|&byte| (byte != 0).into())),
             (Some(bytes), dtype) => Tensor::from_bytes(ty, bytes).map(|mut tensor| {
@@ -79,17 +86,24 @@ impl TensorProto {
         })
     }
 
-    /// Replaces the data by that of `value`, which has the same type.
+    /// Replaces the data by `value`, which has the same type and is shared, not copied.
     pub(crate) fn set_data(&mut self, value: &Tensor) {
-        let mut bytes = value.bytes().to_vec();
-        swap_unless_little_endian(&mut bytes, value.dtype());
-        let (dims, name) = (std::mem::take(&mut self.dims), self.name.take());
-        *self = Self { dims, name, data_type: self.data_type, raw_data: Some(bytes.into()), ..Self::default() };
+        self.clear_data();
+        self.held = Some(value.clone());
     }
-}
 
-fn swap_unless_little_endian(bytes: &mut [u8], dtype: DType) {
-    if cfg!(target_endian = "big") {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    pub(crate) fn clear_data(&mut self) {
+        let (dims, name) = (std::mem::take(&mut self.dims), self.name.take());
+        *self = Self { dims, name, data_type: self.data_type, ..Self::default() };
+    }
+
+    /// Turns a long list of numbers into a tensor now, so that graphs need no copies of it.
+    pub(crate) fn hold_typed_data(&mut self) {
+        let integers = self.int32_data.len() + self.int64_data.len() + self.uint64_data.len();
+        if integers + self.float_data.len() + self.double_data.len() >= FEWEST_HELD
+            && let Ok(value) = self.value()
+        {
+            self.set_data(&value);
+        }
     }
 }

@@ -21,6 +21,21 @@ impl Prediction {
         self.ty.shape.get(1).copied().unwrap_or(1)
     }
 
+    /// Whether `labels` name classes on the last of several axes, as a language model's do. Where they would suit
+    /// axis 1 as well, that is so if a linear layer makes the last axis.
+    pub(crate) fn has_classes_last(&self, labels: &Tensor, is_linear: bool) -> bool {
+        let Some((2.., positions @ [_, _, ..])) = self.ty.shape.split_last() else { return false };
+        let suits_second = self.classes() > 1 && self.fits(labels, &self.label_shape(&Loss::CrossEntropy));
+        self.fits(labels, positions) && (is_linear || !suits_second) && labels.scalars().all(is_whole)
+    }
+
+    /// Makes each position a row of the output, whose last axis then is its second. Returns `labels` to match.
+    pub(crate) fn merge_positions(&mut self, labels: &Tensor) -> Result<Tensor, TrainError> {
+        let (positions, classes) = (labels.shape().elements(), self.ty.shape[self.ty.shape.rank() - 1]);
+        self.ty.shape = [positions, classes].into();
+        Ok(labels.reshape([self.rows, positions / self.rows])?)
+    }
+
     /// Cross-entropy for integers, and for whole floats that only make sense as classes. Otherwise mse.
     pub(crate) fn default_loss(&self, labels: &Tensor) -> Loss {
         let are_classes = !labels.dtype().is_float()
@@ -62,7 +77,9 @@ impl Prediction {
             true if self.fits(labels, &self.ty.shape) => {
                 "turn one-hot labels into class numbers with `argmax`, or use the loss bce or mse"
             }
-            true if expected.rank() > 1 => "give a class number for each position, with classes on the output's axis 1",
+            true if expected.rank() > 1 => {
+                "give a class number for each position, with classes on the output's axis 1 or on its last"
+            }
             true => "give one class number for each row",
             false if self.classes() > 1 && self.fits(labels, &self.label_shape(&Loss::CrossEntropy)) => {
                 "give one target for each value of the output, or class numbers and the loss cross-entropy"

@@ -26,19 +26,23 @@
 
 mod accumulation;
 mod batch;
+mod classes;
 mod ending;
 mod error;
 mod labels;
 mod loss;
 mod objective;
+mod reach;
 mod schedule;
 mod score;
 mod trainer;
 mod training;
 
-pub use batch::{fixed_batch_size, open_batch};
+pub use batch::{fix_batch, fixed_batch_size, open_batch};
+pub use classes::ends_in_linear_layer;
 pub use error::{LabelProblem, TrainError};
 pub use loss::Loss;
+pub use reach::Reach;
 pub use schedule::Schedule;
 pub use score::Score;
 pub use trainer::{Epoch, Event, Length, Step, Trainer};

@@ -1,12 +1,12 @@
 //! Adding a loss to a model.
 
 use poptorch_data::Dataset;
-use poptorch_ir::{Builder, Dim, Graph, GraphError, ReducedAxes, Role, TensorId};
+use poptorch_ir::{Builder, Dim, Graph, GraphError, ReducedAxes, TensorId};
 use poptorch_tensor::{Tensor, TensorType};
 
 use crate::ending::{Activation, Ending};
 use crate::labels::Prediction;
-use crate::{Loss, TrainError};
+use crate::{Loss, Reach, TrainError, ends_in_linear_layer};
 
 /// The one output that a graph with class labels keeps, from which accuracy is counted.
 pub(crate) const SCORES: &str = "scores";
@@ -29,18 +29,26 @@ impl Objective {
         loss: Option<Loss>,
         batch_size: usize,
     ) -> Result<Self, TrainError> {
-        let sample = graph.specialise(&batch_types(&inputs, batch_size))?;
-        let objective = match (loss, labels) {
+        let (sample, open) = match graph.specialise(&batch_types(&inputs, batch_size)) {
+            // Other data may take other branches than the sample's.
+            Err(error) if error.needs_data() => (specialise(&graph, &inputs, batch_size)?, Some(graph.clone())),
+            sample => (sample?, None),
+        };
+        let (objective, output) = match (loss, labels) {
             (Some(loss @ Loss::Output(_)), Some(_)) => return Err(TrainError::UnusedLabels { loss }),
-            (Some(Loss::Output(name)), None) => Self::from_output(graph, &sample, inputs, name)?,
+            (Some(Loss::Output(name)), None) => (Self::from_output(graph, &sample, inputs, name.clone())?, name),
             (_, None) => return Err(TrainError::NoLabels),
-            (loss, Some(labels)) => {
-                let prediction = prediction(&sample, loss.as_ref(), batch_size, inputs.rows())?;
+            (loss, Some(mut labels)) => {
+                let mut prediction = prediction(&sample, loss.as_ref(), batch_size, inputs.rows())?;
+                let is_linear = ends_in_linear_layer(&sample, output_named(&sample, &prediction.name)?);
+                if loss.as_ref().is_none_or(Loss::takes_classes) && prediction.has_classes_last(&labels, is_linear) {
+                    labels = prediction.merge_positions(&labels)?;
+                }
                 let loss = loss.unwrap_or_else(|| prediction.default_loss(&labels));
-                Self::from_labels(graph, &sample, inputs, &prediction, &labels, loss)?
+                (Self::from_labels(graph, &sample, inputs, &prediction, &labels, loss)?, prediction.name)
             }
         };
-        check_reach(&objective.graph)?;
+        check_reach(sample, open.as_ref(), &output)?;
         Ok(objective)
     }
 
@@ -103,6 +111,18 @@ impl Objective {
     }
 }
 
+/// `graph` for a batch of `rows`. If its shapes depend on the data, they are those for the first rows of `data`.
+pub(crate) fn specialise(graph: &Graph, data: &Dataset, rows: usize) -> Result<Graph, GraphError> {
+    match graph.specialise(&batch_types(data, rows)) {
+        Err(error) if error.needs_data() => {
+            let first: Vec<_> = (0..data.rows()).cycle().take(rows).collect();
+            let batch = data.iter().map(|(name, tensor)| Ok((name, tensor.select_rows(&first)?)));
+            graph.specialise_to(&batch.collect::<Result<Vec<_>, GraphError>>()?)
+        }
+        outcome => outcome,
+    }
+}
+
 /// The types of a batch of `rows` from `data`.
 pub(crate) fn batch_types(data: &Dataset, rows: usize) -> Vec<(&str, TensorType)> {
     data.iter().map(|(name, tensor)| (name, TensorType::new(tensor.dtype(), tensor.shape().with(0, rows)))).collect()
@@ -142,7 +162,7 @@ fn check_suits(sample: &Graph, prediction: &Prediction, loss: &Loss) -> Result<(
             ("has only one value per row", "use the loss bce for two classes, or mse for regression")
         }
         (Loss::CrossEntropy, Activation::Softmax) if !is_over_classes(sample, &ending, prediction) => {
-            ("ends in a softmax that is rearranged, or is not along axis 1, where the classes are", STRIP)
+            ("ends in a softmax that is rearranged, or is not along the axis of the classes", STRIP)
         }
         (Loss::CrossEntropy, Activation::Sigmoid | Activation::HardSigmoid) => {
             ("ends in a sigmoid", "use the loss bce with one-hot labels, or export the model without the sigmoid")
@@ -170,18 +190,20 @@ fn is_over_classes(sample: &Graph, ending: &Ending, prediction: &Prediction) -> 
         == size_and_stride(&prediction.ty.shape, 1)
 }
 
-fn check_reach(graph: &Graph) -> Result<(), TrainError> {
-    const SHOWN: usize = 8;
-    let reached = graph.ancestors(graph.loss());
-    let weights = graph.states().filter(|(_, state)| state.role == Role::Weight);
-    let (trained, idle): (Vec<_>, Vec<_>) = weights.partition(|(weight, _)| reached[graph.producer(*weight).index()]);
-    if trained.is_empty() {
+fn check_reach(mut sample: Graph, open: Option<&Graph>, output: &str) -> Result<(), TrainError> {
+    sample.retain_outputs(|name| name == output);
+    let mut reach = Reach::of(&sample);
+    if let Some(graph) = open {
+        let is_read = graph.ancestors([output_named(graph, output)?]);
+        let read = graph.states().filter(|(state, _)| is_read[graph.producer(*state).index()]);
+        let read: Vec<_> = read.map(|(_, state)| &state.name).collect();
+        reach.reached.extend(reach.idle.extract_if(.., |name| read.contains(&&*name)));
+    }
+    if reach.reached.is_empty() {
         return Err(TrainError::NothingToTrain);
     }
-    if !idle.is_empty() {
-        let names: Vec<_> = idle.iter().take(SHOWN).map(|(_, state)| format!("`{}`", state.name)).collect();
-        let more = if idle.len() > SHOWN { format!(" and {} more", idle.len() - SHOWN) } else { String::new() };
-        tracing::warn!("the loss does not depend on {}{more}, which will not be trained", names.join(", "));
+    if let Some(names) = reach.idle_names() {
+        tracing::warn!("the loss does not depend on {names}, which will not be trained");
     }
     Ok(())
 }

@@ -57,6 +57,8 @@ impl Training {
 
     /// The targets for the model's first output of floats. They may be of any type, and may have or lack axes of
     /// size 1. A class number of -100 leaves its position out of the loss, as in PyTorch.
+    ///
+    /// Classes are on the output's axis 1, or on its last if the labels have the shape of the other axes.
     pub fn labels(self, labels: Tensor) -> Self {
         Self { labels: Some(labels), ..self }
     }
@@ -107,6 +109,7 @@ impl Training {
     /// Checks every label, and compiles the model for each size of batch that it will meet.
     pub fn prepare(self) -> Result<Trainer, TrainError> {
         let (mut graph, inputs) = (self.graph, self.inputs);
+        graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
         let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
         let split = |data: Dataset| match self.held_back {
@@ -124,7 +127,6 @@ impl Training {
             graph = open_batch(&graph, &batch_types(&inputs, rows))?;
         }
 
-        graph.clear_loss();
         let culprit = first_non_finite(&inputs);
         let Objective { graph, data, loss, classes } =
             Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
@@ -157,13 +159,13 @@ impl Training {
     /// whether it fits on an IPU. What belongs to the loop plays no part: the schedule, the order and held-back rows.
     pub fn into_session(self) -> Result<(Session, Dataset), TrainError> {
         let (mut graph, inputs) = (self.graph, self.inputs);
+        graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
         let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
         inputs.batches(batch_size, Order::Sequential).map(drop)?;
         if fixed.is_some_and(|fixed| fixed != batch_size) {
             graph = open_batch(&graph, &batch_types(&inputs, batch_size))?;
         }
-        graph.clear_loss();
         let Objective { graph, data, .. } = Objective::new(graph, inputs, self.labels, self.loss, batch_size)?;
         if batch_size == 1 {
             check_lone_row(&graph, &data, batch_size)?;
@@ -191,7 +193,7 @@ fn check_lone_row(graph: &Graph, data: &Dataset, batch_size: usize) -> Result<()
     if (data.rows() - 1) % batch_size + 1 > 1 {
         return Ok(());
     }
-    let graph = graph.specialise(&batch_types(data, 1))?;
+    let graph = crate::objective::specialise(graph, data, 1)?;
     let is_lone = |node: &&Node| {
         matches!(node.kind().name(), "batch_norm" | "batch_norm_training")
             && graph.ty(node.inputs()[0]).is_some_and(|ty| ty.shape.get(1) == Some(&ty.shape.elements()))

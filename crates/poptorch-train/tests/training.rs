@@ -79,7 +79,7 @@ fn a_short_last_batch_is_trained_on() {
 fn a_fixed_batch_that_cannot_be_opened_is_refused() {
     let cases: [(Ending, _); 3] = [
         (|g, y| g.reduce_sum(y, [0], ReducedAxes::Keep).and_then(|sum| g.sub(y, sum)), "combines the rows"),
-        (|g, y| g.reshape(y, [1, 4]).and_then(|row| g.reshape(row, [4, 1])), "built into its reshape"),
+        (|g, y| g.reshape(y, [2, 2]).and_then(|row| g.reshape(row, [4, 1])), "built into its reshape"),
         (
             |g, y| {
                 let offsets = g.constant(Tensor::new([4, 1], &[1.0_f32, 2.0, 3.0, 4.0])?);

@@ -1,5 +1,9 @@
 //! Which initializers are trained. ONNX does not say, so the exporter's records decide, and failing those their uses.
 
+mod constants;
+mod fixed;
+mod purpose;
+mod tie;
 mod torch;
 mod untie;
 mod uses;
@@ -9,43 +13,63 @@ use std::collections::HashMap;
 
 use poptorch_ir::Role;
 
+use self::fixed::Surroundings;
+use self::purpose::Purpose;
 pub(crate) use self::torch::layer_name;
 use self::torch::{Kind, Signature, folded_from};
 use self::untie::Owner;
-use self::uses::{Purpose, Use};
+pub(crate) use self::uses::subgraphs;
+use self::uses::{Paths, Use, has_purpose};
+use self::warnings::Findings;
 use crate::proto::{ModelProto, TensorProto, ValueInfoProto};
 
 /// The initializers that are state. All others are constants.
 #[derive(Clone, Debug)]
 pub(crate) struct Weights {
     roles: HashMap<String, Role>,
+    /// Whether the exporter recorded which tensors are parameters, so that none has to be guessed.
+    pub(crate) are_recorded: bool,
     pub(crate) warnings: Vec<String>,
 }
 
 impl Weights {
-    /// Also separates the tensors that the exporter merged, which changes nothing that `model` computes.
+    /// Also gives each weight exactly one initializer, which changes nothing that `model` computes.
     pub(crate) fn choose(model: &mut ModelProto) -> Self {
         let signature = Signature::of(model.main());
-        let is_torchscript = model.producer_name() == "pytorch" && model.main().metadata_props.is_empty();
+        let is_torch = model.producer_name() == "pytorch";
+        let is_torchscript = is_torch && model.main().metadata_props.is_empty();
+        let constants = constants::promote(model, signature.as_ref(), is_torch);
         untie::copy_aliases(model, is_torchscript);
+        let ties = tie::tie_again(model, signature.as_ref(), is_torch);
         let ownership = untie::split_shared(model, signature.as_ref());
 
-        let graph = model.main();
-        let (uses, shape_sources) = (uses::uses(graph), uses::shape_sources(graph));
+        let (graph, uses) = (model.main(), uses::uses(model));
+        let paths = Paths::of(graph, &uses);
+        let around = Surroundings { graph, producers: uses::producers(graph), is_torch };
         let infos: HashMap<_, _> = graph.value_info.iter().map(|info| (info.name(), &**info)).collect();
-        let role = |tensor: &TensorProto| {
+        let mut fixed = Vec::new();
+        let mut role = |tensor: &TensorProto| {
             let name = tensor.name();
             let (owner, uses) = (ownership.owners.get(name)?, uses.get(name)?);
             match &signature {
-                _ if shape_sources.contains(name) => None,
-                _ if uses.iter().any(|at| at.purpose == Purpose::Statistic) => Some(Role::Buffer),
+                _ if paths.shape_sources.contains(name) => None,
+                _ if has_purpose(uses, Purpose::Statistic) => Some(Role::Buffer),
+                _ if around.is_scaffolding(tensor, uses) && !matches!(owner, Owner::Named(_)) => None,
                 Some(signature) => recorded_role(signature, name, owner, infos.get(name).copied(), uses),
-                None => likely_role(tensor, owner, uses, is_torchscript),
+                None if name.ends_with("running_mean") || name.ends_with("running_var") => Some(Role::Buffer),
+                None if constants.is_promoted(name) => (*owner != Owner::Constant).then_some(Role::Weight),
+                None if !paths.differentiable.contains(name) && !is_layer_parameter(uses) => None,
+                None => {
+                    let role = likely_role(tensor, owner, uses, is_torchscript)?;
+                    let looks_fixed = around.looks_fixed(tensor, uses);
+                    fixed.extend(looks_fixed.then(|| name.to_owned()));
+                    (!looks_fixed).then_some(role)
+                }
             }
         };
         let roles = graph.initializer.iter().filter_map(|tensor| Some((tensor.name().into(), role(tensor)?))).collect();
-        let warnings = warnings::find(graph, signature.as_ref(), &roles, &ownership);
-        Self { roles, warnings }
+        let findings = Findings { signature: signature.as_ref(), roles: &roles, ownership, constants, ties, fixed };
+        Self { are_recorded: signature.is_some(), warnings: findings.warnings(graph, &uses), roles }
     }
 
     pub(crate) fn role(&self, name: &str) -> Option<Role> {
@@ -74,13 +98,11 @@ fn recorded_role(
 }
 
 fn likely_role(tensor: &TensorProto, owner: &Owner, uses: &[Use], is_torchscript: bool) -> Option<Role> {
-    // Simplifiers turn Constant nodes into initializers under their old names.
-    let was_node = tensor.name().contains("Constant_") && tensor.name().contains("output_");
     // TorchScript's exporter keeps numbers in Constant nodes, so there a scalar initializer is the module's own.
     let is_number = tensor.dims.is_empty() && !is_layer_parameter(uses) && !is_torchscript;
-    (*owner != Owner::Constant && !was_node && !is_number).then_some(Role::Weight)
+    (*owner != Owner::Constant && !constants::was_node(tensor.name()) && !is_number).then_some(Role::Weight)
 }
 
 fn is_layer_parameter(uses: &[Use]) -> bool {
-    uses.iter().any(|at| at.purpose == Purpose::Parameter)
+    has_purpose(uses, Purpose::Parameter)
 }

@@ -5,8 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::fixed::is_uniform;
+use super::purpose::Purpose;
 use super::torch::{Argument, Signature};
-use super::uses::{Purpose, Use, is_uniform, uses};
+use super::uses::{Use, uses};
 use crate::lossless::Lossless;
 use crate::proto::{Dimension, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto};
 
@@ -30,7 +32,7 @@ pub(super) enum Owner {
 /// `is_torchscript` says that the exporter was TorchScript's, which merges tensors in just that way.
 pub(super) fn copy_aliases(model: &mut ModelProto, is_torchscript: bool) {
     let graph = model.main();
-    let (uses, mut sources) = (uses(graph), floats(graph));
+    let (uses, mut sources) = (uses(model), floats(graph));
     let (mut copies, mut replaced) = (Vec::new(), HashSet::new());
     for (at, node) in graph.node.iter().enumerate().filter(|(_, node)| node.op_type() == "Identity") {
         let ([from], [to]) = (&node.input[..], &node.output[..]) else { continue };
@@ -61,19 +63,20 @@ pub(super) struct Ownership {
 /// Splits each initializer that has several owners.
 pub(super) fn split_shared(model: &mut ModelProto, signature: Option<&Signature>) -> Ownership {
     let graph = model.main();
-    let (uses, floats) = (uses(graph), floats(graph));
+    let (uses, floats) = (uses(model), floats(graph));
     let nodes_outputs = graph.node.iter().flat_map(|node| &node.output).cloned();
     let declared = graph.initializer.iter().map(|tensor| tensor.name()).chain(graph.input.iter().map(|at| at.name()));
     let mut taken: HashSet<_> = declared.map(String::from).chain(nodes_outputs).collect();
     let (mut found, mut copies, mut rewired) = (Ownership::default(), Vec::new(), Vec::new());
     for tensor in graph.initializer.iter().filter(|tensor| tensor.is_float()) {
         let Some(uses) = uses.get(tensor.name()) else { continue };
-        let only_layers_read_it = uses.iter().all(|at| at.purpose != Purpose::Operand);
+        let only_layers_read_it =
+            uses.iter().all(|at| at.purpose == Purpose::Parameter || !at.purpose.takes_gradient());
         let may_be_merged = uses.len() > 1 && only_layers_read_it && is_uniform(tensor);
         let mut groups: Vec<(Owner, Vec<Use>)> = Vec::new();
         for &at in uses {
             let node = &graph.node[at.node];
-            let recorded = signature.and_then(|signature| recorded_owner(signature, node, at.input, &floats));
+            let recorded = signature.zip(at.input).and_then(|(all, input)| recorded_owner(all, node, input, &floats));
             let owner = recorded.unwrap_or_else(|| likely_owner(node, at, may_be_merged, &floats));
             match groups.iter_mut().find(|(known, _)| *known == owner) {
                 Some((_, group)) => group.push(at),
@@ -93,15 +96,15 @@ pub(super) fn split_shared(model: &mut ModelProto, signature: Option<&Signature>
             let wanted = if let Owner::Named(name) = &owner { name } else { tensor.name() };
             let name = claim(&mut taken, wanted);
             copies.push(renamed(tensor, &name));
-            rewired.extend(group.into_iter().map(|at| (at, name.clone())));
+            rewired.extend(group.into_iter().filter_map(|at| Some((at.node, at.input?, name.clone()))));
             if matches!(owner, Owner::Layer { .. }) {
                 found.guessed.push(name.clone());
             }
             found.owners.insert(name, owner);
         }
     }
-    for (at, name) in rewired {
-        model.main_mut().node[at.node].input[at.input] = name;
+    for (node, input, name) in rewired {
+        model.main_mut().node[node].input[input] = name;
     }
     add_initializers(model, copies);
     found
@@ -121,8 +124,8 @@ fn recorded_owner(signature: &Signature, node: &NodeProto, input: usize, floats:
         _ => None,
     });
     let position = match node.op_type() {
-        "BatchNormalization" | "Conv" | "MatMul" => Some(input),
-        "LayerNormalization" => Some(input + 1),
+        "BatchNormalization" | "Conv" | "ConvTranspose" | "MatMul" => Some(input),
+        "LayerNormalization" | "GroupNormalization" | "RMSNormalization" => Some(input + 1),
         // `linear` takes its arguments in Gemm's order, and `addmm` does not.
         "Gemm" if arguments.first() == Some(&Argument::Computed) => Some(input),
         _ => None,
@@ -132,14 +135,14 @@ fn recorded_owner(signature: &Signature, node: &NodeProto, input: usize, floats:
         None if tensors.clone().any(|tensor| tensor == name) => Argument::Tensor(name),
         // A tensor that the call takes and the file lacks was merged or folded into this one.
         None => match tensors.rev().find(|tensor| !floats.contains_key(tensor)) {
-            Some(tensor) if Purpose::of(node.op_type(), input) != Purpose::Setting => Argument::Tensor(tensor),
+            Some(tensor) if Purpose::of(node, input) != Purpose::Setting => Argument::Tensor(tensor),
             _ => *arguments.get(input).filter(|argument| **argument == Argument::Literal)?,
         },
     };
     match argument {
         Argument::Tensor(name) => Some(Owner::Named(name.into())),
         // A convolution gains a bias when a batch norm is folded into it.
-        Argument::Literal if matches!(node.op_type(), "Conv" | "Gemm") => None,
+        Argument::Literal if matches!(node.op_type(), "Conv" | "ConvTranspose" | "Gemm") => None,
         Argument::Literal => Some(Owner::Constant),
         Argument::Computed => None,
     }
@@ -147,6 +150,7 @@ fn recorded_owner(signature: &Signature, node: &NodeProto, input: usize, floats:
 
 /// The owner according to the graph alone.
 fn likely_owner(node: &NodeProto, at: Use, may_be_merged: bool, floats: &Floats) -> Owner {
+    let Some(input) = at.input else { return Owner::Shared };
     match at.purpose {
         Purpose::Setting | Purpose::Shape => return Owner::Constant,
         Purpose::Statistic => {}
@@ -156,9 +160,9 @@ fn likely_owner(node: &NodeProto, at: Use, may_be_merged: bool, floats: &Floats)
     // Nodes with the very same initializers are one layer applied twice, unless a repeat shows that they were merged.
     let initializers: Vec<_> = node.input.iter().filter(|name| floats.contains_key(name.as_str())).cloned().collect();
     if initializers.iter().collect::<HashSet<_>>().len() == initializers.len() {
-        Owner::Layer { initializers, input: at.input }
+        Owner::Layer { initializers, input }
     } else {
-        Owner::Node { node: at.node, input: at.input }
+        Owner::Node { node: at.node, input }
     }
 }
 
@@ -178,7 +182,7 @@ fn renamed(tensor: &Lossless<TensorProto>, name: &str) -> Lossless<TensorProto> 
     copy
 }
 
-fn add_initializers(model: &mut ModelProto, tensors: Vec<Lossless<TensorProto>>) {
+pub(super) fn add_initializers(model: &mut ModelProto, tensors: Vec<Lossless<TensorProto>>) {
     // Before IR version 4 every initializer had to be an input too.
     if model.ir_version() < 4 {
         model.main_mut().input.extend(tensors.iter().map(|tensor| {
