@@ -141,7 +141,7 @@ impl Session {
 
     /// Compiles the program for inputs of these types, unless it is cached, and tells its cost. Nothing runs.
     ///
-    /// If shapes depend on the data, the segments before the last do run, and change nothing.
+    /// If shapes depend on the data, the segments before the last do run. They change nothing, and count as compiling.
     pub fn prepare(&mut self, mode: Mode, io: &StepIo) -> Result<Prepared, Error> {
         let (start, random_state) = (Instant::now(), self.randomness.state());
         let ready = self.program(mode, io);

@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::import::Form;
 use crate::later::Late;
 use crate::node::Node;
-use crate::proto::GraphProto;
+use crate::proto::{GraphProto, ValueInfoProto};
+use crate::tensor::element_type;
 
 pub(super) const OPS: Table = &[("If", 1, branch), ("Loop", 1, repeat), ("Scan", 8, scan)];
 
@@ -65,11 +66,25 @@ fn repeat(n: &mut Node) -> Outputs {
     let (condition, forms) = (condition.unwrap_or_else(|| truth(n)), body.forms[1..].to_vec());
     let operands = [&[limit, condition], &initial[..], &captures.values].concat();
     let (end, operands) = (operands.len(), n.with_random_state(operands, &[&body])?);
+    let empties: Vec<_> = graph.output[1 + carried..].iter().map(|output| empty_stack(output)).collect();
     let outputs = n.later_on_all(&operands, forms.len(), move |g, x| {
-        let limit = sequence::single(g, "number of trips", x[0])?;
-        g.iterate(&body.graph, limit.max(0).unsigned_abs(), x[1], &x[2..2 + carried], &x[2 + carried..end])
+        let limit = sequence::single(g, "number of trips", x[0])?.max(0).unsigned_abs();
+        let mut results = g.iterate(&body.graph, limit, x[1], &x[2..2 + carried], &x[2 + carried..end])?;
+        for (stack, empty) in results[carried..].iter_mut().zip(&empties) {
+            if let Some((dtype, sizes)) = empty.as_ref().filter(|_| *g.dims(*stack) == [0]) {
+                *stack = g.zeros(*dtype, &sizes[..])?;
+            }
+        }
+        Ok(results)
     })?;
     Ok(n.importer.with_forms(outputs, forms))
+}
+
+/// What a loop with no trips stacks, going by the type that its body declares for one `part`.
+fn empty_stack(part: &ValueInfoProto) -> Option<(DType, Vec<i64>)> {
+    let ty = part.ty.as_ref()?.tensor_type.as_ref()?;
+    let sizes = ty.shape.iter().flat_map(|shape| &shape.dim).map(|dim| dim.dim_value().max(0));
+    Some((element_type(ty.elem_type().into(), "").ok()?, [0].into_iter().chain(sizes).collect()))
 }
 
 /// How a Scan goes through one of its inputs or outputs.
