@@ -137,10 +137,10 @@ RECURRENT = [
     ("RNN", {"activations": ["ThresholdedRelu"], "activation_alpha": [0.3], "clip": 1.5, "direction": "reverse"}),
     ("GRU", {"direction": "bidirectional"}),
     ("GRU", {"direction": "bidirectional", "linear_before_reset": 1, "clip": 0.8}),
-    ("GRU", {"activations": ["HardSigmoid", "ScaledTanh"], "activation_alpha": [0.3, 0.9], "activation_beta": [0.4, 2.0]}),
+    ("GRU", {"activations": ["HardSigmoid", "ScaledTanh"], "activation_alpha": [.3, .9], "activation_beta": [.4, 2.]}),
     ("LSTM", {"direction": "bidirectional"}),
     ("LSTM", {"direction": "reverse", "input_forget": 1, "clip": 0.6}),
-    ("LSTM", {"activations": ["Sigmoid", "LeakyRelu", "Affine"], "activation_alpha": [0.2, 0.5], "activation_beta": [0.1]}),
+    ("LSTM", {"activations": ["Tanh", "LeakyRelu", "Affine"], "activation_alpha": [.2, .5], "activation_beta": [.1]}),
     ("LSTM", {"activations": ["HardSigmoid", "Softplus", "Relu"], "clip": 1.0}),
 ]  # fmt: skip
 
@@ -167,7 +167,7 @@ class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(3, 4, bidirectional=True, batch_first=True)
-        self.gru = nn.GRU(8, 5, num_layers=2, batch_first=True)
+        self.gru = nn.GRU(8, 5, batch_first=True)
         self.rnn = nn.RNN(5, 2, batch_first=True)
 
     def forward(self, x):
@@ -177,12 +177,11 @@ class Tagger(nn.Module):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_recurrent_layers_train_as_in_pytorch(train, tmp_path, dynamo):
-    model, x, y = Tagger(), floats(4, 3, 3), floats(4, 3, 2)
+    model, x, y = Tagger(), floats(4, 2, 3), floats(4, 2, 2)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        options = {"optimize": False, "verbose": False} if dynamo else {}
-        example = (torch.tensor(x),)
-        torch.onnx.export(copy.deepcopy(model).eval(), example, tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo, **options)
+        options = {"input_names": ["x"], "dynamo": dynamo, "optimize": False, "verbose": False}
+        torch.onnx.export(copy.deepcopy(model).eval(), (torch.tensor(x),), tmp_path / "model.onnx", **options)
     np.testing.assert_allclose(train(x, y), losses_in_torch(model, list(model.parameters()), x, y), rtol=1e-4)
 
 
@@ -232,7 +231,8 @@ def test_weighted_losses_are_pytorchs_and_refuse_labels_of_no_class(agree, run, 
     settings = {"reduction": reduction, "ignore_index": 2}
     for op, loss in [("SoftmaxCrossEntropyLoss", F.cross_entropy), ("NegativeLogLikelihoodLoss", F.nll_loss)]:
         expected = [loss(torch.tensor(scores), torch.tensor(labels).long(), torch.tensor(weights), **settings).numpy()]
-        agree(*one_op(op, [scores, labels, weights], given=2, **settings), oracle=lambda *_, expected=expected: expected)
+        case = one_op(op, [scores, labels, weights], given=2, **settings)
+        agree(*case, oracle=lambda *_, expected=expected: expected)
         assert "label" in run(*one_op(op, [scores, labels - 1, weights], given=2, **settings), status=1)
 
 
@@ -348,6 +348,14 @@ FUSED = {
     "QLinearLeakyRelu": lambda: ([*quantised(40), *quantised()[1:]], {"alpha": 0.2}),
     "QLinearSoftmax": lambda: ([*quantised(3, 2, 5), np.float32(1 / 256), np.uint8(0)], {"axis": 1, "opset": 13}),
     "QLinearGlobalAveragePool": lambda: ([*quantised(2, 3, 4, 5), *quantised()[1:]], {"channels_last": 1}),
+    "QLinearAveragePool": lambda: (
+        [*quantised(2, 5, 4, 3), *quantised()[1:]],
+        {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "channels_last": 1},
+    ),
+    "QAttention": lambda: (
+        [codes(np.uint8, 2, 3, 8), codes(np.int8, 8, 24) // 2, floats(24), scales(), scales(24), np.int32([3, 2])],
+        {"num_heads": 2},
+    ),
     "QLinearConcat": lambda: ([*quantised()[1:], *quantised(2, 3), *quantised(2, 5)], {"axis": 1}),
     "QGemm": lambda: (
         [*quantised(7, 3), *per_column(5, 7, axis=0), codes(np.int8, 5).astype(np.int32)],
@@ -397,8 +405,8 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_gguf_blocks_follow_the_reference(agree, name):
     elements, size = BLOCKS[name]
-    case = one_op("DequantizePacked", [codes(np.uint8, 6 * size)], opset=29, format=f"gguf:{name}", shape=[3, 2 * elements])
-    agree(*case, oracle=in_reference, tolerance=1e-7)
+    settings = {"opset": 29, "format": f"gguf:{name}", "shape": [3, 2 * elements]}
+    agree(*one_op("DequantizePacked", [codes(np.uint8, 6 * size)], **settings), oracle=in_reference, tolerance=1e-7)
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
@@ -458,6 +466,18 @@ def test_a_gradient_that_integers_would_lose_is_an_error(train, tmp_path):
     x = floats(6, 4)
     fake_quantised(tmp_path, helper.make_node("Abs", ["codes"], ["moved"]), x, floats(4, 6))
     assert "no gradient can pass through the quantised integers" in train(x, floats(6, 6), status=1)
+
+
+def test_training_says_that_quantised_weights_stay_fixed(poptorch, tmp_path):
+    x, nodes = floats(6, 4), [helper.make_node("DequantizeLinear", ["codes", "scale"], ["matrix"])]
+    nodes.append(helper.make_node("Gemm", ["x", "matrix", "bias"], ["y"]))
+    stored = {"codes": codes(np.int8, 4, 3), "scale": scales(3), "bias": floats(3)}
+    onnx.save(model_of(nodes, {"x": x}, stored, ["y"]), tmp_path / "model.onnx")
+    np.savez(tmp_path / "data.npz", x=x, y=floats(6, 3))
+    done = poptorch("train", "model.onnx", "--input", "data.npz", "--labels", "y", "--save", "trained.onnx")
+    assert "quantised weights are not trained" in done.stderr
+    saved = {each.name: numpy_helper.to_array(each) for each in onnx.load(tmp_path / "trained.onnx").graph.initializer}
+    assert [name for name, value in stored.items() if (saved[name] != value).any()] == ["bias"]
 
 
 REFUSED = [

@@ -5,6 +5,7 @@ use poptorch_ir::{Builder, Composer, ReducedAxes, TensorId};
 use super::{Built, Codes, Outputs, centred, scalar};
 use crate::later::Late;
 use crate::node::Node;
+use crate::ops::vision::average_settings;
 
 pub(super) fn unary(n: &mut Node, op: impl Fn(&mut Composer, TensorId) -> Built + Send + Sync + 'static) -> Outputs {
     let (operands, zeros) = ([n.required(0)?, n.required(1)?, n.required(3)?], [n.optional(2), n.optional(4)]);
@@ -40,6 +41,18 @@ pub(super) fn softmax(n: &mut Node) -> Outputs {
         let (dims, rows) = (g.dims(x), g.flatten(x, axis)?);
         let y = g.softmax(rows, 1)?;
         g.reshaped(y, &dims)
+    })
+}
+
+pub(super) fn average_pool(n: &mut Node) -> Outputs {
+    let (pool, has_channels_last) = (average_settings(n)?, n.flag("channels_last")?);
+    unary(n, move |g, x| match g.dims(x).rank() as i64 {
+        rank @ 3.. if has_channels_last => {
+            let x = g.transpose(x, &[0, rank - 1].into_iter().chain(1..rank - 1).collect::<Vec<_>>())?;
+            let y = g.pool(x, pool.clone())?;
+            g.transpose(y, &[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>())
+        }
+        _ => g.pool(x, pool.clone()),
     })
 }
 

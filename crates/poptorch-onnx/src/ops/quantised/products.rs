@@ -7,6 +7,7 @@ use super::linear::to_own_range;
 use super::{Built, Codes, Outputs, floats, scalar};
 use crate::node::Node;
 use crate::ops::layers::conv_settings;
+use crate::ops::transformer::attend_projected;
 
 pub(super) fn matmul_integer(n: &mut Node) -> Outputs {
     let (operands, zeros) = (n.operands()?, [n.optional(2), n.optional(3)]);
@@ -68,6 +69,16 @@ pub(super) fn matmul_to_float(n: &mut Node) -> Outputs {
         let y = scaled_matmul(g, (a, a_zero), (b, b_zero), [a_scale, b_scale], bias)?;
         Ok(vec![g.cast_like(y, a_scale)?])
     })
+}
+
+pub(super) fn attention(n: &mut Node) -> Outputs {
+    let (operands, [mask, x_zero, weight_zero, past]) = (n.operands()?, [5, 6, 7, 8].map(|at| n.optional(at)));
+    let packed =
+        n.later(operands, [x_zero, weight_zero], 1, |g, [x, weights, bias, x_scale, scale], [x_zero, zero]| {
+            let y = scaled_matmul(g, (x, x_zero), (weights, zero), [x_scale, scale], Some(bias))?;
+            Ok(vec![g.cast_like(y, bias)?])
+        })?;
+    attend_projected(n, packed[0], [mask, past, None])
 }
 
 pub(super) fn gemm(n: &mut Node) -> Outputs {
