@@ -2,27 +2,26 @@
 
 use super::reader::{DEPTH, Reader};
 use super::{Layer, softmax};
+use crate::ops::Statistic;
 use crate::{Attention, TensorId};
 
 pub(super) fn find(r: &Reader, y: TensorId) -> Option<Layer> {
     let [weights, value] = r.operands("matmul", y)?;
-    let mut casts = 0;
-    let mut uncast = |mut x| {
-        while r.uncast(x) != x {
-            (x, casts) = (r.uncast(x), casts + 1);
-        }
-        x
-    };
-    let weights = uncast(weights);
-    let probabilities = before_clearing_nan(r, weights);
-    let masked = softmax::scores(r, uncast(probabilities.unwrap_or(weights))).map(uncast)?;
+    let weights = uncast(r, weights);
+    let cleared = r.operands("select", weights).filter(|&[_, zero, _]| is_scalar(r, zero, 0.0));
+    let probabilities = cleared.map_or(weights, |[.., probabilities]| probabilities);
+    let masked = uncast(r, softmax::scores(r, uncast(r, probabilities))?);
     let Scores { product, factor, cap, hiding, biases } = Scores::masked(r, masked, DEPTH)?;
+    let sole_mask = biases.first().copied().filter(|_| biases.len() == 1 && hiding.is_none());
+    if cleared.is_some_and(|[rows, ..]| !are_blind(r, rows, probabilities, sole_mask)) {
+        return None;
+    }
     let [(query, of_query), (key, of_key)] = r.operands("matmul", product)?.map(|operand| r.scaled(operand));
     let scale = Some(factor * of_query.value * of_key.value).filter(|scale| scale.is_normal())?;
 
     let mut attention = cap.into_iter().fold(Attention::default().scale(scale), Attention::softcap);
     attention.was_spelt_out = true;
-    attention.blind_is_nan = probabilities.is_none();
+    attention.blind_is_nan = cleared.is_none();
     attention.hidden_score = hiding.map(|hiding| hiding.score).filter(|score| score.is_finite());
     let operands = [query, key, value].into_iter().chain(hiding.map(|hiding| hiding.mask)).chain(biases);
     Some(Layer::new(operands, [product], move |g, x| {
@@ -30,17 +29,27 @@ pub(super) fn find(r: &Reader, y: TensorId) -> Option<Layer> {
         if hiding.is_some_and(|hiding| hiding.hides_where_true) {
             masks[0] = g.not(masks[0])?;
         }
-        let y = g.attention([x[0], x[1], x[2]], &masks, attention.clone())?;
-        if casts == 0 { Ok(y) } else { g.cast_like(y, x[2]) }
+        g.attention([x[0], x[1], x[2]], &masks, attention.clone())
     }))
 }
 
-/// What `y` was before its NaNs became zeros.
-fn before_clearing_nan(r: &Reader, y: TensorId) -> Option<TensorId> {
-    let [is_nan, zero, x] = r.operands("select", y)?;
-    let tested = r.operands("equal", r.operand("not", is_nan)?)?;
-    // The scores have at least the one axis that such a constant may have.
-    (tested == [x, x] && r.is_number(zero, zero, 0.0) && r.rank(zero)? <= 1).then_some(x)
+/// Whether `rows` picks out the queries that see no key: where the `probabilities` are NaN, or the `mask` hides all.
+fn are_blind(r: &Reader, rows: TensorId, probabilities: TensorId, mask: Option<TensorId>) -> bool {
+    let is_nan = r.operand("not", rows).and_then(|same| r.operands("equal", same)) == Some([probabilities; 2]);
+    let hides_all = r.either("equal", rows, |greatest, hidden| {
+        let (of, axes) = r.reduced(Statistic::Max, greatest)?;
+        (Some(of) == mask && axes == [-1] && is_scalar(r, hidden, f64::NEG_INFINITY)).then_some(())
+    });
+    is_nan || hides_all.is_some()
+}
+
+/// The scores have at least the one axis that such a constant may have.
+fn is_scalar(r: &Reader, x: TensorId, value: f64) -> bool {
+    r.is_number(x, x, value) && r.rank(x) <= Some(1)
+}
+
+fn uncast(r: &Reader, x: TensorId) -> TensorId {
+    (0..DEPTH).fold(x, |x, _| r.uncast(x))
 }
 
 /// A boolean mask that replaces scores.
@@ -82,6 +91,7 @@ impl Scores {
         if let Some((inside, inner)) = r.operand("tanh", product).map(|inside| r.scaled(inside)) {
             (product, factor, cap) = (inside, outer.value * inner.value, Some(outer.value));
         }
+        let product = uncast(r, product);
         r.operands::<2>("matmul", product).map(|_| Self { product, factor, cap, hiding: None, biases: Vec::new() })
     }
 }

@@ -4,7 +4,6 @@ use poptorch_tensor::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use crate::compose::{Composed, Composite};
-use crate::emit::counting_type;
 use crate::{Builder, Composer, GraphError, Op, ReducedAxes, TensorId};
 
 type Built = Result<TensorId, GraphError>;
@@ -65,8 +64,8 @@ pub struct Attention {
     /// The score that boolean masks leave where they are false, if it is finite. They then apply before the others.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) hidden_score: Option<f64>,
-    /// Whether it stands for ops that were written out. Its keys are then `[…, width, keys]`, and 16-bit scores and
-    /// probabilities are rounded as those ops round them.
+    /// Whether it stands for ops that were written out. Its keys are then `[…, width, keys]`, and its result has
+    /// the type of the values.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) was_spelt_out: bool,
     /// Whether a query that may see no key gives NaN, as a softmax that was written out does.
@@ -130,13 +129,12 @@ impl Composite for Attention {
         let Some((&[query, key, value], masks)) = inputs.split_first_chunk() else {
             return Err(g.refuse("it needs a query, a key and a value"));
         };
-        let fewest_axes = if self.was_spelt_out { 1 } else { 2 };
-        if inputs[..3].iter().any(|&x| !g.dtype(x).is_float() || g.dims(x).rank() < fewest_axes) {
+        let operands = [query, key, value].map(|x| g.ty(x));
+        if !self.was_spelt_out && operands.iter().any(|ty| !ty.dtype.is_float() || ty.shape.rank() < 2) {
             return Err(g.refuse("the query, the key and the value must be floats of at least 2 axes"));
         }
-        let (dtype, width) = (g.dtype(query), g.dims(query).last().copied().unwrap_or(1));
-        let working = if g.dtype(value) == DType::F64 { DType::F64 } else { counting_type(dtype) };
-        let of_scores = if self.was_spelt_out && g.dtype(value) == dtype { dtype } else { working };
+        let (dtype, width) = (g.dtype(if self.was_spelt_out { value } else { query }), g.dims(query).last().copied());
+        let working = if operands.iter().any(|ty| ty.dtype == DType::F64) { DType::F64 } else { DType::F32 };
         let (query, mut key) = (in_type(g, query, working)?, in_type(g, key, working)?);
         if !self.was_spelt_out {
             let mut order: Vec<_> = (0..g.dims(key).rank() as i64).collect();
@@ -144,15 +142,15 @@ impl Composite for Attention {
             key = g.transpose(key, &order)?;
         }
         let products = grouped_product(g, query, key)?;
-        let scaled = times(g, products, self.scale.unwrap_or(1.0 / (width.max(1) as f64).sqrt()))?;
+        let scaled = times(g, products, self.scale.unwrap_or(1.0 / (width.unwrap_or(1).max(1) as f64).sqrt()))?;
         let capped = self.softcap.map_or(Ok(scaled), |cap| {
             let squeezed = times(g, scaled, 1.0 / cap).and_then(|x| g.tanh(x))?;
             times(g, squeezed, cap)
         })?;
-        let (masked, blind) = in_type(g, capped, of_scores).and_then(|scores| self.masked(g, scores, masks))?;
+        let (masked, blind) = self.masked(g, capped, masks)?;
         // Cleared before the softmax too, whose gradient would else be NaN.
         let probabilities = cleared(g, masked, blind).and_then(|scores| g.softmax(scores, -1))?;
-        let mixed = in_type(g, value, of_scores).and_then(|value| grouped_product(g, probabilities, value))?;
+        let mixed = in_type(g, value, working).and_then(|value| grouped_product(g, probabilities, value))?;
         let result = cleared(g, mixed, blind)?;
         let scores = match self.scores {
             None => None,

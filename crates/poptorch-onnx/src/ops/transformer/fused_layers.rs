@@ -2,7 +2,7 @@
 
 use poptorch_ir::{Composer, TensorId};
 
-use super::heads::times;
+use super::heads::{in_type, times, widened};
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs, layers};
@@ -12,8 +12,10 @@ pub(super) fn matmul(n: &mut Node) -> Outputs {
     let (operands, alpha) = (n.operands()?, n.float("alpha")?.unwrap_or(1.0));
     let [of_a, of_b] = [[n.flag("transBatchA")?, n.flag("transA")?], [n.flag("transBatchB")?, n.flag("transB")?]];
     n.later(operands, [], 1, move |g, [a, b], []| {
+        let (dtype, a, b) = (g.dtype(a), widened(g, a)?, widened(g, b)?);
         let (a, b) = (transposed(g, a, of_a)?, transposed(g, b, of_b)?);
-        Ok(vec![g.matmul(a, b).and_then(|product| times(g, product, alpha))?])
+        let product = g.matmul(a, b).and_then(|product| times(g, product, alpha))?;
+        Ok(vec![in_type(g, product, dtype)?])
     })
 }
 

@@ -74,6 +74,7 @@ impl Settings {
             return Err(g.refuse(format!("total_sequence_length is {total}, but there are {} keys", room + queries)));
         }
         let lengths = per_sample(g, "seqlens_k", last, batch).and_then(|last| plus(g, last, 1))?;
+        let lengths = checked(g, lengths, if total == queries { 0 } else { queries }, total)?;
         // A first prompt is padded on the right, and ignores the cache.
         let cached = if total == queries { integer(g, 0) } else { plus(g, lengths, -(queries as i64))? };
         let angles = match (self.rotary, cos.zip(sin)) {
@@ -128,6 +129,13 @@ impl Settings {
 }
 
 const ONE_MORE_KEY: [i64; 8] = [0, 0, 0, 0, 0, 0, 1, 0];
+
+/// The `lengths`, of which one outside `least..=most` stops the step as an index out of range.
+fn checked(g: &mut Composer, lengths: TensorId, least: usize, most: usize) -> Built {
+    let (valid, least, beyond) = (positions(g, &[most + 1])?, integer(g, least as i64), integer(g, most as i64 + 1));
+    let index = g.less(lengths, least).and_then(|is_short| g.select(is_short, beyond, lengths))?;
+    g.gather(valid, index, 0)
+}
 
 /// The position of each of `length` tokens, `[batch, length]`, after those that are `cached`.
 fn token_positions(g: &mut Composer, cached: TensorId, length: usize) -> Built {
