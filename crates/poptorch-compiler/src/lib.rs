@@ -49,6 +49,7 @@ mod state;
 mod task;
 mod uneven;
 mod weights;
+mod weights_file;
 
 pub use anchor::Anchor;
 pub use compiler::Compiler;
@@ -68,6 +69,7 @@ pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
 };
+pub use poptorch_ir::{Combine, Order};
 pub use poptorch_model::{Counts, Profile, SimError};
 pub use poptorch_optim::{
     Adam, AdamW, Attribute, Lamb, Optimizer, OptimizerError, OptimizerType, ParameterGroup, RmsProp, Sgd,
@@ -87,3 +89,4 @@ pub use random::RandomState;
 pub use report::{Evaluation, OpProfile, Prepared};
 pub use session::Session;
 pub use task::Mode;
+pub use weights_file::WeightsFileError;

@@ -3,6 +3,8 @@
 mod agree;
 mod attachment;
 mod calibration;
+mod extremes;
+mod indexing;
 mod lowering;
 mod networks;
 mod primitives;

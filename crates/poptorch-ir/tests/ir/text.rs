@@ -40,7 +40,7 @@ fn every_op_and_primitive_parses_back() {
         names.extend(primitives.nodes().filter_map(|(_, node)| Some(node.primitive()?.name())));
     }
     let all = "assemble call conv conv_filter_grad conv_input_grad cross_entropy gather map matmul pool pool_grad \
-               random reduce scatter_add softmax view";
+               random reduce scatter_add softmax view argsort bit_cast gather_elements iota scan scatter";
     assert_eq!(names, all.split(' ').collect());
 }
 
