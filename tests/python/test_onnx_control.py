@@ -160,10 +160,11 @@ def test_an_open_dimension_may_be_spelt_in_any_way(run, spelling):
     np.testing.assert_array_equal(run(model, {"a": a})["y"], -a)
 
 
-def test_inputs_that_are_no_batch_are_not_cut_into_batches(run):
+@pytest.mark.parametrize("rows", [7, 0])
+def test_inputs_that_are_no_batch_are_not_cut_into_batches(run, rows):
     text = """(int64[2] shape, float scale, float[n,2,3] x) => (float[n,6] y) {
         flat = Reshape(x, shape)  y = Mul(flat, scale) }"""
-    check(run, model_of(text), {"shape": [-1, 6], "scale": floats(), "x": floats(7, 2, 3)}, "--batch-size", "3")
+    check(run, model_of(text), {"shape": [-1, 6], "scale": floats(), "x": floats(rows, 2, 3)}, "--batch-size", "3")
 
 
 def test_a_function_has_its_own_opset_and_overloads(run):
@@ -250,8 +251,8 @@ class Scripted(torch.nn.Module):
         return self.high(self.norm(h)) if bool(x[0, 0, 0] > 0) else self.low(h)
 
 
-@pytest.mark.parametrize("length", [3, 40])
-def test_a_scripted_module_runs_and_trains_as_in_pytorch(run, poptorch, tmp_path, logged_losses, length):
+@pytest.mark.parametrize(("length", "kind", "rate"), [(3, "Adam", 0.02), (40, "SGD", 0.1)])
+def test_a_scripted_module_runs_and_trains_as_in_pytorch(run, poptorch, tmp_path, logged_losses, length, kind, rate):
     module, x, y = Scripted(), torch.randn(16, length, 3), torch.randn(16, 2)
     x[::4, 0, 0] = torch.tensor([1.0, -1.0, 1.0, -1.0])
     torch.nn.init.normal_(module.norm.weight), torch.nn.init.normal_(module.norm.bias)
@@ -264,9 +265,9 @@ def test_a_scripted_module_runs_and_trains_as_in_pytorch(run, poptorch, tmp_path
 
     np.save(tmp_path / "y.npy", y.numpy())
     data = ["--input", "in.npz", "--labels", "y.npy", "--loss", "mse", "--batch-size", "4", "--no-shuffle"]
-    rule = ["--optimizer", "sgd", "--lr", "0.1", "--epochs", "2"]
+    rule = ["--optimizer", kind.lower(), "--lr", rate, "--epochs", "2"]
     poptorch("train", "model.onnx", *data, *rule, "--log", "log.jsonl", "--save", "trained.onnx")
-    optimizer, losses = torch.optim.SGD(module.train().parameters(), lr=0.1), []
+    optimizer, losses = getattr(torch.optim, kind)(module.train().parameters(), lr=rate), []
     for rows, labels in [*zip(x.split(4), y.split(4), strict=True)] * 2:
         optimizer.zero_grad()
         loss = torch.nn.functional.mse_loss(module(rows), labels)

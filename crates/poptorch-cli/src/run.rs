@@ -29,9 +29,10 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     if batches_per_step(&options) > 1 || !model.takes_at_once(&given) {
         unbatched::build_in(&mut model, &mut given)?;
     }
+    let has_no_rows = given.inputs.iter().all(|(_, array)| array.tensor.shape().first() == Some(&0));
     let outputs = match model.batch_size() {
         rows if batches_per_step(&options) > 1 => in_groups(model.graph, options, &given, rows),
-        Some(rows) if !model.takes_at_once(&given) => in_batches(model.graph, options, &given.dataset()?, rows),
+        Some(rows) if !model.takes_at_once(&given) && !has_no_rows => in_batches(model.graph, options, &given.dataset()?, rows),
         _ => at_once(model.graph, options, &given.tensors()),
     };
     let outputs = outputs.with_context(|| format!("cannot run `{}`", args.model.path.display()))?;

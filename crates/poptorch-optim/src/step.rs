@@ -22,6 +22,8 @@ pub(crate) struct Step<'a> {
     pub(crate) builder: &'a mut Builder,
     pub(crate) optimizer: &'a Optimizer,
     pub(crate) trained: &'a Trained,
+    /// The cohort and place of each weight that has a gradient in this step.
+    pub(crate) reached: Vec<(Cohort, usize)>,
     /// One over the loss scale, if that is adapted.
     unscale: Option<TensorId>,
     /// What clipping multiplies every gradient by.
@@ -53,6 +55,7 @@ impl Optimizer {
             builder,
             optimizer: self,
             trained,
+            reached: gradients.iter().map(|(weight, ..)| (weight.cohort, weight.place)).collect(),
             unscale: None,
             clip: None,
             overflows: None,

@@ -2,7 +2,7 @@
 
 use poptorch_ir::{Builder, GraphError, TensorId};
 use poptorch_primitive::{Span, Term, View};
-use poptorch_tensor::DType;
+use poptorch_tensor::{DType, Tensor};
 
 use crate::Optimizer;
 use crate::attribute::{Attributes, Key};
@@ -118,7 +118,14 @@ impl<'a, 'b> Update<'a, 'b> {
             let taken = operands.read(counts).cast(cohort.dtype);
             let terms = coefficients.iter().map(|&coefficient| step.coefficient(&mut operands, cohort, coefficient));
             let terms: Vec<_> = terms.collect::<Result<_, _>>()?;
-            let (count, scalars) = compute(taken, std::array::from_fn(|at| terms[at].clone()));
+            let (mut count, scalars) = compute(taken.clone(), std::array::from_fn(|at| terms[at].clone()));
+            // A weight that this step's branches leave out has not taken the step.
+            let mut takes_it = vec![false; step.trained.step_counts(cohort).ty.shape.elements()];
+            step.reached.iter().filter(|(own, _)| *own == cohort).for_each(|&(_, place)| takes_it[place] = true);
+            if takes_it.contains(&false) {
+                let takes_it = step.builder.constant(Tensor::from_bools([takes_it.len()], &takes_it)?);
+                count = operands.read(takes_it).select(&count, &taken);
+            }
             let count = step.unless_skipped(&mut operands, counts, count, cohort.dtype);
             step.builder.set_label(Some("step counts"));
             let vectors = step.builder.map(&operands.0, &[&[count], &scalars[..]].concat())?;

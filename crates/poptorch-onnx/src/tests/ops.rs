@@ -87,7 +87,7 @@ fn parts_are_taken_from_a_sequence() {
         assert_eq!(run(&model(split, position).node("y = SequenceAt(parts,at)").graph(), &x), expected, "{split}");
     }
     assert!(model("(x,two)", 3).node("y = SequenceAt(parts,at)").graph().evaluate(&[("x", x)]).is_err());
-    assert_mentions(&model("(x)", 0).node("y = Identity(parts)").error(), &["Identity of a sequence"]);
+    assert_mentions(&model("(x)", 0).node("y = Neg(parts)").error(), &["Neg of a sequence"]);
     assert_mentions(&model("(x)", 0).node("y = Relu(x)").output("parts").error(), &["output that is a sequence"]);
 }
 
@@ -100,7 +100,7 @@ fn split_sizes_must_cover_the_axis() {
 #[test]
 fn open_dimensions_are_kept_however_they_are_spelt() {
     let graph = Model::new(13).input("x", "batch,,?,-1,None,0,3").node("y = Relu(x)").graph();
-    let expected = [Dim::open("batch"), Dim::Any, Dim::Any, Dim::Any, Dim::Any, 0.into(), 3.into()];
+    let expected = [Dim::open("batch"), Dim::Any, Dim::Any, Dim::Any, Dim::Any, Dim::Any, 3.into()];
     assert_eq!(graph.inputs().next().unwrap().1.dims, expected);
 }
 
