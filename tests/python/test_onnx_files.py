@@ -159,7 +159,7 @@ def test_a_sparse_index_outside_the_shape_is_named(poptorch, tmp_path):
     model.graph.sparse_initializer.append(sparse(np.float32([0, 0, 1]), "w", flat=True))
     model.graph.sparse_initializer[0].dims[0] = 2
     onnx.save(model, tmp_path / "model.onnx")
-    assert "`w` has the index [2]" in poptorch("inspect", "model.onnx", status=1).stderr
+    assert "`w` has the index [2]" in poptorch("inspect", "model.onnx", status=1).stdout
 
 
 def test_external_data_in_subgraphs(run, tmp_path):
@@ -231,6 +231,8 @@ class Language(nn.Module):
         self.head = nn.Linear(WIDTH, WORDS, bias=False)
         self.head.weight = self.words.weight
         nn.init.normal_(self.words.weight, std=0.3)
+        # The exporter's optimiser would drop a bias of zeros.
+        nn.init.normal_(self.attention.out_proj.bias)
 
     def forward(self, ids, mask):
         x = torch.cat([self.first.expand(len(ids), -1, -1), self.words(ids)], 1)
@@ -259,6 +261,22 @@ def test_a_language_model_of_fixed_batch_trains_on_any(exporter, rows, length, f
     assert ("trained as one again" in said) == (exporter == "folded")
 
 
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(3, 4, batch_first=True, bidirectional=True), nn.Linear(8, WORDS)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_recurrent_model_of_fixed_batch_trains_on_any(rows, follows_pytorch, tmp_path):
+    model, x = Tagger(), torch.randn(7, 4, 3)
+    trace(model, {"x": x[:rows]}, tmp_path / "model.onnx")
+    follows_pytorch(model, {"x": x}, torch.randint(WORDS, (7, 4)))
+
+
 def test_a_duplicated_embedding_draws_a_warning(inspect):
     text = "g (int64[n] x) => (float[n,5] y) { h = Gather(words, x)  y = Gemm <transB = 1> (h, head) }"
     words = randoms(5, 3)
@@ -280,6 +298,7 @@ class Apply(nn.Module):
         (lambda x, _: x.softmax(0), "combines the rows"),
         (lambda x, _: x.reshape(6, 4).cumsum(0), "combines the rows"),
         (lambda x, _: x.flip(0), "combines the rows"),
+        (lambda x, _: x[1:], "combines the rows"),
         (lambda x, _: x[[1, 0]], "combines the rows"),
         (lambda x, _: x.reshape(-1)[[13, 1]], "combines the rows"),
         (lambda x, _: x.flatten(1) @ x.flatten(1).T, "combines the rows"),

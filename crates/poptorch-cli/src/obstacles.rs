@@ -107,6 +107,11 @@ impl Obstacles {
             return Ok(None);
         };
         let found = types(rows, size);
+        // Inputs whose first axes differ have no batch.
+        if fixed.is_some() && model.inputs.iter().any(|input| !input.dims.is_empty() && !is_batched(graph, &input.name))
+        {
+            return Ok(Some(found));
+        }
         if fixed.is_some() {
             let resized = |ty: &TensorType| ty.shape.first().map_or(ty.shape.clone(), |_| ty.shape.with(0, rows + 1));
             let more: Types = found.iter().map(|(name, ty)| (*name, TensorType::new(ty.dtype, resized(ty)))).collect();

@@ -70,6 +70,41 @@ fn a_model_over_the_limit_gets_a_data_file_of_its_own() {
 }
 
 #[test]
+fn graphs_share_the_weights_and_a_template_lets_go_of_them() {
+    let model = Model::new(13).input("x", "1").initializer("w", &filled(&[9000], 2.0)).node("y = Mul(x,w)").open();
+    let weight = |graph: Graph| graph.states().next().unwrap().1.value().unwrap();
+    let mut first = weight(model.graph().unwrap());
+    let address = first.bytes().as_ptr();
+    assert_eq!(weight(model.graph_for_training_in_f32().unwrap()).bytes().as_ptr(), address);
+
+    let template = model.without_weights(["w"]);
+    first.values_mut::<f32>().unwrap().fill(3.0);
+    assert_eq!(first.bytes().as_ptr(), address, "the last holder writes in place");
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("saved.onnx");
+    assert_mentions(&template.save(&path, []).unwrap_err().to_string(), &["`w` was not given"]);
+    template.save(&path, [("w", &first)]).unwrap();
+    assert_eq!(run(&load(&path).unwrap(), &filled(&[1], 2.0)), filled(&[9000], 6.0));
+}
+
+#[test]
+fn large_constants_are_not_folded_into_copies() {
+    let model = Model::new(13).input("x", "1").initializer("/Constant_output_0", &filled(&[300, 300], 2.0));
+    let graph = model.node("t = Neg(/Constant_output_0)").node("y = Mul(x,t)").graph().specialise(&[]).unwrap();
+    assert_eq!(graph.nodes().filter(|(_, node)| node.kind().name() == "constant").count(), 1);
+    assert_eq!(run(&graph, &filled(&[1], 2.0)), filled(&[300, 300], -4.0));
+}
+
+#[test]
+fn a_weight_that_half_precision_cannot_hold_is_not_saved() {
+    let half = filled(&[2], 1.0).cast(DType::F16).unwrap();
+    let model = Model::new(13).initializer("w", &half).node("y = Relu(w)").open();
+    let folder = tempfile::tempdir().unwrap();
+    let error = model.save(folder.path().join("new.onnx"), [("w", &filled(&[2], 7e4))]).unwrap_err();
+    assert_mentions(&error.to_string(), &["`w`", "too large for f16"]);
+}
+
+#[test]
 fn wrong_weights_write_nothing() {
     let model = Model::new(13).input("x", "2").initializer("w", &filled(&[2], 1.0)).node("y = Mul(x,w)").open();
     let folder = tempfile::tempdir().unwrap();

@@ -12,7 +12,7 @@ use crate::proto::{GraphProto, NodeProto, TensorProto};
 const BUFFER_NAMES: &[&str] = &["inv_freq", "cos_cached", "sin_cached", "cos_cache", "sin_cache", "mask"];
 
 /// The smallest penalty that is in use for hiding a position from a softmax.
-const PENALTY: f64 = 1e4;
+const PENALTY: f64 = 100.0;
 
 /// The graph around a tensor.
 pub(super) struct Surroundings<'a> {

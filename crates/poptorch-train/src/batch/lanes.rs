@@ -68,6 +68,13 @@ impl<'a> Typed<'a> {
         if listed.is_empty() { (0..self.ints(1).len()).collect() } else { all_from_start(&listed, rank) }
     }
 
+    /// The first position along `axis` that a slice with positive steps takes.
+    pub(super) fn slice_start(self, axis: usize) -> usize {
+        let at = self.sliced_axes().iter().position(|&cut| cut == axis);
+        let (start, size) = (at.map_or(0, |at| self.ints(1)[at]), self.operand_shape(0)[axis] as i64);
+        (if start < 0 { start + size } else { start }).clamp(0, size) as usize
+    }
+
     /// Nothing if positions along `axis` of the output affect each other, or if the op is not known here.
     pub(super) fn lane(self, axis: usize) -> Option<Lane> {
         let (rank, count) = (self.output_shape().rank(), self.operands().len());

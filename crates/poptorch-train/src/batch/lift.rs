@@ -152,6 +152,9 @@ impl Lifter<'_> {
             self.define(id, self.rewriter.get(op.node.outputs()[0]), Rows::FIRST);
             return Ok(());
         }
+        if self.apply_to_groups(id, op)? {
+            return Ok(());
+        }
         let Some((rows, indices)) = self.indices_within_row(op) else {
             let is_known = matches!(op.node.kind(), NodeKind::Op(_)) && !OPAQUE.contains(&op.name());
             let verb = if is_known { "combines" } else { "may combine" };
@@ -166,6 +169,48 @@ impl Lifter<'_> {
         let picked = g.reshape(picked, &rows.open_sizes(op.output_shape())[..])?;
         self.define(id, picked, Rows { is_movable: self.batch == 1, ..rows });
         Ok(())
+    }
+
+    /// Adds `op` if it slices or joins whole groups that each hold every row, such as the steps of a sequence.
+    fn apply_to_groups(&mut self, id: NodeId, op: Typed) -> Lifted<bool> {
+        let Some(rows) = op.operands().iter().find_map(|x| self.rows[x.index()]) else { return Ok(false) };
+        let (axis, group, to) = (rows.axis, self.batch * rows.inner, op.output_shape());
+        let (parts, start) = match op.name() {
+            "concat" if op.axis() == Some(axis) => (op.operands(), None),
+            "slice" if op.lane(axis).is_some() => (&op.operands()[..1], Some(op.slice_start(axis))),
+            _ => return Ok(false),
+        };
+        let is_whole = |size: usize| size > 0 && size.is_multiple_of(group);
+        if !is_whole(to[axis]) || start.is_some_and(|start| !start.is_multiple_of(group)) {
+            return Ok(false);
+        }
+        let mut grouped = Vec::new();
+        for &part in parts {
+            let mut from = shape(self.graph, part).clone();
+            let own = self.rows[part.index()];
+            let mut x = match own {
+                Some(own) if (own.axis, own.inner) == (axis, rows.inner) => self.rewriter.get(part),
+                None if is_whole(from[axis]) && self.repeats(part, rows.stride(&from)) => {
+                    self.for_all_rows(id, part, rows)?
+                }
+                _ => return Ok(false),
+            };
+            let g = self.rewriter.builder_for(id);
+            if start.is_some() {
+                (x, from) = (slice_across(g, op, x, axis)?, to.with(axis, from[axis]));
+            }
+            let mut sizes = rows.open_sizes(&from);
+            sizes.insert(axis, (from[axis] / group) as i64);
+            grouped.push(g.reshape(x, &sizes[..])?);
+        }
+        let (g, count) = (self.rewriter.builder_for(id), (to[axis] / group) as i64);
+        let output = match start.map(|start| (start / group) as i64) {
+            Some(first) => g.slice(grouped[0], [first], [first + count], [axis as i64], [])?,
+            None => g.concat(&grouped, axis as i64)?,
+        };
+        let output = g.reshape(output, &rows.open_sizes(to)[..])?;
+        self.define(id, output, rows);
+        Ok(true)
     }
 
     /// If `op` gathers the same places from each of several flattened rows, those rows and the places.
