@@ -7,13 +7,15 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use flate2::read::GzDecoder;
 use poptorch_compiler::{AdamW, BatchNorm, Builder, Conv, DType, Dim, Graph, GraphError, Pool, Tensor};
-use poptorch_data::Dataset;
+use poptorch_data::{Dataset, check_writable};
+use poptorch_onnx::Export;
 use poptorch_train::{Length, Training};
 
 use crate::args::DemoArgs;
 use crate::progress::{Progress, percent};
 use crate::purpose::Purpose;
 use crate::report::{Format, Report};
+use crate::weights::is_safetensors;
 
 const DIGITS: &[u8] = include_bytes!("../data/digits.csv.gz");
 const CREDIT: &str = "Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak, \
@@ -26,8 +28,9 @@ const SCHEDULE: [(f64, u64); 2] = [(0.005, 6), (0.0005, 8)];
 
 pub(crate) fn demo(args: &DemoArgs, format: Format) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options(Purpose::Train)?);
-    let (images, labels) = digits()?;
-    let training = Training::new(network(args.seed)?, Dataset::new([("image", images)])?).labels(labels);
+    args.save.as_ref().map(check_writable).transpose()?;
+    let ((images, labels), graph) = (digits()?, network(args.seed)?);
+    let training = Training::new(graph.clone(), Dataset::new([("image", images)])?).labels(labels);
     let training = training.optimizer(AdamW::new(SCHEDULE[0].0)).options(options);
     let mut trainer = training.batch_size(32).hold_back(0.2).seed(args.seed).prepare()?;
 
@@ -50,6 +53,13 @@ pub(crate) fn demo(args: &DemoArgs, format: Format) -> Result<Report> {
     report.key("rows", rows).key("epochs", epochs).key("seconds", seconds).key("data", CREDIT);
     report.row("data", CREDIT).row("trained", format!("{epochs} epochs on {rows} digits in {seconds:.2} s"));
     report.row("test accuracy", format!("{} of {} held-back digits", percent(accuracy), score.rows));
+    if let Some(path) = &args.save {
+        match is_safetensors(path) {
+            true => trainer.session().save_weights(path)?,
+            false => Export::new(&graph).weights(trainer.session().weights().iter()).save(path)?,
+        }
+        report.row("saved", path.display());
+    }
     Ok(report)
 }
 

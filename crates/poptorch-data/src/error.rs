@@ -14,7 +14,7 @@ pub enum DataError {
     Read { path: PathBuf, problem: FileProblem },
     #[error("cannot write `{}`: {problem}", path.display())]
     Write { path: PathBuf, problem: FileProblem },
-    #[error("`{}` does not fit the model; give the weights of this very model, or rename them:{mismatch}", path.display())]
+    #[error("`{}` does not fit the model; give this model's own weights, or rename them:{mismatch}", path.display())]
     Mismatch { path: PathBuf, mismatch: Box<Mismatch> },
     #[error("the dataset holds no data; give it at least one tensor that is not empty")]
     NoData,

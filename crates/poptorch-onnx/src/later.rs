@@ -5,6 +5,7 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 
 use crate::error::Result;
+use crate::export::verbatim;
 use crate::node::Node;
 
 /// What a late rule gives: the node's outputs.
@@ -37,7 +38,11 @@ impl Node<'_, '_> {
     ) -> Result<Vec<TensorId>> {
         let digest = Sha256::digest(self.proto.encode_to_vec());
         let hash: String = digest[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        let (name, key) = (self.proto.op_type(), format!("{}:{hash}", self.opset));
+        let (name, mut key) = (self.proto.op_type(), format!("{}:{hash}", self.opset));
+        let is_whole = self.inputs.iter().flatten().eq(inputs) && outputs == self.proto.output.len();
+        if let Some(node) = is_whole.then(|| verbatim::key_of(self.proto, self.opset)).flatten() {
+            key = format!("{key}:node={node}");
+        }
         Ok(self.defer(name, &key, inputs, outputs, build)?)
     }
 }

@@ -15,7 +15,7 @@ pub(crate) struct Node<'i, 'a> {
     pub(crate) importer: &'i mut Importer<'a>,
     pub(crate) proto: &'a NodeProto,
     pub(crate) opset: i64,
-    inputs: Vec<Option<TensorId>>,
+    pub(crate) inputs: Vec<Option<TensorId>>,
     inputs_asked: usize,
     attributes_asked: Vec<&'static str>,
 }
