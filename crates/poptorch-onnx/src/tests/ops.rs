@@ -106,32 +106,32 @@ fn open_dimensions_are_kept_however_they_are_spelt() {
 
 #[test]
 fn everything_unsupported_is_listed_at_once() {
-    let model = Model::new(18).input("x", "1,1,4").initializer("yes", &Tensor::scalar(DType::Bool, true));
+    let model = Model::new(18).input("x", "1,1,4");
     let nodes = [
-        "a = LSTM(x)",
-        "b = LSTM(a)",
+        "a = StringSplit(x)",
+        "b = StringSplit(a)",
         "c = com.example.Relu(b)",
         "d = Relu(c,x) slope=0.1",
-        "e,at = MaxPool(d) kernel_shape=[2]",
-        "f = Pad(e,at) mode=reflect",
+        "e,at = Tanh(d)",
+        "f = Pad(e,at) mode=spiral",
         "g = ReduceMean(f) axes=[0]",
         "h = Gelu(g)",
-        "i = Dropout(h,x,yes)",
+        "i = SoftmaxCrossEntropyLoss(h,x) reduction=max",
         "y = Cast(i) to=8",
     ];
     let error = nodes.into_iter().fold(model, Model::node).open().graph().unwrap_err();
     let OnnxError::Load { problem, .. } = error else { panic!("{error}") };
     let ModelProblem::Unsupported(found) = *problem else { panic!("{problem}") };
     let expected = [
-        "op LSTM: 2 times, first at `a`",
+        "op StringSplit: 2 times, first at `a`",
         "op com.example.Relu: once, at `c`",
         "Relu with the attribute `slope` at opset 18: once, at `d`",
         "Relu with input 2 at opset 18",
-        "MaxPool with output 2",
-        "Pad with mode=reflect",
+        "Tanh with output 2",
+        "Pad with mode=spiral",
         "ReduceMean with the attribute `axes` at opset 18",
         "op Gelu before opset 20",
-        "Dropout with a ratio that is not a constant",
+        "SoftmaxCrossEntropyLoss with reduction=max",
         "strings: once, at `y`",
     ];
     assert_eq!(found.len(), expected.len(), "{found:?}");
