@@ -12,10 +12,11 @@ use poptorch_tests::{Built, Case};
 use crate::agree::{TILES, Trial, bold_optimizer, options};
 use crate::calibration::{on, profile};
 
+type Types<'a> = &'a [(DType, &'a [usize])];
 type Build = fn(&mut Builder, &[TensorId]) -> Built;
 
 /// The profile on a Bow of one op on inputs of these types, with half partials and no host transfer.
-fn of_op(inputs: &[(DType, &[usize])], build: impl FnOnce(&mut Builder, &[TensorId]) -> Built) -> Profile {
+fn of_op(inputs: Types, build: impl FnOnce(&mut Builder, &[TensorId]) -> Built) -> Profile {
     let mut g = Builder::new();
     let input = |(at, &(dtype, shape)): (usize, &(DType, &[usize]))| {
         g.input(["a", "b"][at], dtype, shape.iter().copied()).unwrap()
@@ -40,7 +41,7 @@ fn a_narrower_product_is_hardly_ever_slower() {
 
 #[test]
 fn only_the_arithmetic_that_was_asked_for_counts() {
-    let cases: [(&str, &[(DType, &[usize])], Build, u64); 6] = [
+    let cases: [(&str, Types, Build, u64); 6] = [
         ("partial sums", &[(F16, &[4096, 4096]), (F16, &[4096, 4])], |g, x| g.matmul(x[0], x[1]), 2 * 4096 * 4096 * 4),
         ("slices", &[(F32, &[8192, 8192]), (F32, &[8192, 8192])], |g, x| g.matmul(x[0], x[1]), 2 << 39),
         ("a gather", &[(F16, &[1_000_000, 16]), (I64, &[65_536])], |g, x| g.gather(x[0], x[1], 0), 0),
@@ -161,6 +162,9 @@ fn many_indices_are_shared_among_teams_of_tiles() {
         let Work::Blocks(blocks) = work else { return false };
         matches!(blocks.computation.primitive(), Primitive::Gather(_)) && blocks.grid.splits()[0].count() > 1
     };
-    let has_teams = |action: &Action| matches!(action, Action::Compute(works) if works.iter().filter(|work| cuts_indices(work)).count() > 1);
+    let has_teams = |action: &Action| match action {
+        Action::Compute(works) => works.iter().filter(|work| cuts_indices(work)).count() > 1,
+        _ => false,
+    };
     assert!(program.moments().iter().any(|step| has_teams(&step.action)), "{program}");
 }

@@ -25,7 +25,7 @@ pub struct Cost {
     pub link_bytes: u64,
     /// The bytes streamed to and from the host.
     pub host_bytes: u64,
-    /// The floating-point operations that the ops ask for, not those that cutting them adds. A multiply-accumulate is two.
+    /// The floating-point operations that the ops ask for, however they are cut. A multiply-accumulate is two.
     pub flops: u64,
 }
 

@@ -1,7 +1,7 @@
 //! The cycles and the temporary memory of a plan, by the model's own formulas.
 //!
 //! A plan cannot know where its factors will be, so it is charged for fetching all of both. The exception is the larger
-//! factor of a matmul, which is mostly laid out for it: blocks of that which no two tiles share are taken to be in place.
+//! factor of a matmul, which is mostly laid out for it: its blocks that no two tiles share are taken to be in place.
 
 use poptorch_primitive::Product;
 use poptorch_program::ipu::cost::{self, ProductBlock, Traffic};
