@@ -45,10 +45,23 @@ GRAPHS = {
         s = Concat<axis = 0>(n, rest) y = Reshape(x, s)""",
     ),
     "attention": (4, 23, "Softmax", "y = Attention<is_causal = 1>(x, x, x)"),
+    "attention that is fused on import": (
+        4,
+        18,
+        "Softmax",
+        """k = Transpose<perm = [0,1,3,2]>(x) two = Constant<value = float {2}>() products = MatMul(x, k)
+        scores = Div(products, two) p = Softmax(scores) y = MatMul(p, x)""",
+    ),
+    "sequence": (
+        4,
+        18,
+        "Slice",
+        "at = Constant<value = int64 {1}>() parts = SplitToSequence<axis = 1>(x) y = SequenceAt(parts, at)",
+    ),
     "top k": (4, 18, "TopK", "k = Constant<value = int64[1] {2}>() y, at = TopK(x, k)"),
     "einsum": (3, 18, "Einsum", 'y = Einsum<equation = "bhid,bhjd->bij">(x, x)'),
 }
-NEED_SHAPES = {"attention"}
+NEED_SHAPES = {"attention", "sequence"}
 
 
 @pytest.mark.parametrize("case", GRAPHS)

@@ -15,7 +15,7 @@ pub enum WeightsFileError {
     File(#[from] DataError),
     /// The session cannot take new weights.
     #[error(transparent)]
-    Session(#[from] Error),
+    Session(#[from] Box<Error>),
 }
 
 impl Session {
@@ -33,6 +33,6 @@ impl Session {
         if !mismatch.is_empty() {
             return Err(DataError::Mismatch { path: path.into(), mismatch: mismatch.into() }.into());
         }
-        Ok(self.set_weights(&new.into_iter().collect())?)
+        Ok(self.set_weights(&new.into_iter().collect()).map_err(Box::new)?)
     }
 }

@@ -24,7 +24,8 @@ impl Graph {
     /// `operands` gives the type of each operand, and its value if that is to be built in. The graph has an input for
     /// each of them, whether it is built in or not, and an output for each of the node's.
     ///
-    /// A branch on data stays a conditional, if both of its sides give the same types.
+    /// A branch on data stays a conditional, if both of its sides give the same types. An op that gives a list
+    /// fails with [`OpError::NotSpecialised`], as lists go only when the whole graph is specialised.
     pub fn isolate(&self, node: NodeId, operands: &[(TensorType, Option<Tensor>)]) -> Result<Self, GraphError> {
         let (old, mut g) =
             (self.node(node), Builder { is_specialising: true, is_rolling: true, ..Builder::verbatim() });
@@ -35,14 +36,13 @@ impl Graph {
             inputs.push(value.clone().map_or(input, |value| g.constant(value)));
         }
         g.origin = old.origin.clone();
-        let refusal = |g: &Builder, problem: &str| {
-            let name = if let NodeKind::Op(op) = &old.kind { op.title() } else { old.kind.name() };
-            g.blame(name, &inputs, OpError::Refused { problem: problem.into() })
+        let NodeKind::Op(op) = &old.kind else {
+            let problem = "only an op can be taken on its own".into();
+            return Err(g.blame(old.kind.name(), &inputs, OpError::Refused { problem }));
         };
-        let NodeKind::Op(op) = &old.kind else { return Err(refusal(&g, "only an op can be taken on its own")) };
         for (number, output) in g.apply_many(op.clone(), &inputs)?.into_iter().enumerate() {
             if g.is_handle(output) {
-                return Err(refusal(&g, "it gives a list or an absent value, which cannot be taken on its own"));
+                return Err(g.blame(op.title(), &inputs, OpError::NotSpecialised));
             }
             g.output(&format!("result{number}"), output)?;
         }

@@ -86,7 +86,11 @@ pub(super) fn binary(w: &Writer, op: BinaryOp, a: Wire, b: Wire) -> Option<Wire>
         BinaryOp::Mul => plain("Mul"),
         BinaryOp::Or => plain("Or"),
         BinaryOp::Pow if a.dtype.is_float() => plain("Pow"),
-        BinaryOp::Pow => w.cast(w.op("Pow", &[a, b].map(|x| w.cast(x, DType::I64))), a.dtype),
+        BinaryOp::Pow => {
+            // The top bit of an unsigned exponent must not become a sign.
+            let b = if b.dtype == DType::U64 { w.op("BitwiseAnd", &[b, w.scalar(b.dtype, i64::MAX)]) } else { b };
+            w.cast(w.op("Pow", &[a, b].map(|x| w.cast(x, DType::I64))), a.dtype)
+        }
         BinaryOp::Rem if a.dtype.is_float() => w.node("Mod", &[a, b]).int("fmod", 1).one(),
         BinaryOp::Rem => w.op("Sub", &[a, w.op("Mul", &[plain("Div"), b])]),
         BinaryOp::ShiftLeft => w.cast(shift(w, "LEFT", w.cast(a, DType::I64), b), a.dtype),

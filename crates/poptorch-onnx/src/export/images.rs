@@ -75,7 +75,7 @@ fn resize(op: &Applied) -> Option<Vec<Wire>> {
     let is_image = (rank == 4 || (rank == 5 && interpolation == Interpolation::Linear)) && from[..2] == to[..2];
     let is_usual =
         matches!(interpolation, Interpolation::Nearest(_)) || (is_image && op.is_single_or_half() && !antialias);
-    if !is_usual && !(op.is_open() && x.ty.dtype.is_float()) {
+    if !(is_usual || (op.is_open() && x.ty.dtype.is_float())) {
         return None;
     }
     let inputs = match scales {

@@ -28,8 +28,11 @@ pub(super) type Table = &'static [(&'static str, Rule)];
 
 const TABLES: &[Table] = &[images::RULES, indexing::RULES, layers::RULES, sequences::RULES, tensors::RULES];
 
+/// Each attribute's name in the graph, and in ONNX.
+type Renamed = &'static [(&'static str, &'static str)];
+
 /// Elementwise ops, their counterparts, and the attributes of those.
-const ELEMENTWISE: &[(&str, &str, &[(&str, &str)])] = &[
+const ELEMENTWISE: &[(&str, &str, Renamed)] = &[
     ("abs", "Abs", &[]),
     ("add", "Add", &[]),
     ("ceil", "Ceil", &[]),

@@ -71,7 +71,8 @@ struct Attention {
     causal: Option<i64>,
     scores: Option<ScoreStage>,
     hidden_score: Option<f64>,
-    transposed_keys: bool,
+    /// The keys are then transposed already.
+    was_spelt_out: bool,
     blind_is_nan: bool,
 }
 
@@ -79,7 +80,8 @@ struct Attention {
 fn attention(op: &Applied) -> Option<Vec<Wire>> {
     let (it, w): (Attention, _) = (op.settings()?, op.w);
     let ([query, key, value], masks) = op.operands.split_first_chunk()?;
-    let dtype = if query.ty.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+    let is_double = [query, key, value].iter().any(|x| x.ty.dtype == DType::F64);
+    let dtype = if is_double { DType::F64 } else { DType::F32 };
     let (number, rank) = (|value: f64| w.scalar(dtype, value), query.rank());
     let count = |x: Wire, axis: usize| w.reshape(w.size(x, axis), &[]);
     let for_each_head = |x: &Value| match (&query.ty.shape[..], &x.ty.shape[..]) {
@@ -95,7 +97,7 @@ fn attention(op: &Applied) -> Option<Vec<Wire>> {
     }
 
     let (mut keys, last) = (for_each_head(key), key.rank() - 1);
-    if !it.transposed_keys {
+    if !it.was_spelt_out {
         keys = w.transpose(keys, (0..last - 1).chain([last, last - 1]));
     }
     let products = w.op("MatMul", &[w.cast(query.wire, dtype), keys]);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use poptorch_ir::{Dim, Graph, Node, NodeId, NodeKind, Op, TensorId};
+use poptorch_ir::{Dim, Graph, GraphError, Node, NodeId, NodeKind, Op, OpError, TensorId};
 use poptorch_primitive::{Primitive, View};
 use poptorch_tensor::{DType, Shape, Tensor, TensorType};
 
@@ -145,6 +145,9 @@ fn with_values(operands: &[Value], value: impl Fn(&Value) -> Option<Tensor>) -> 
 fn sample(graph: &Graph, id: NodeId, operands: &[Value]) -> Result<Graph> {
     match graph.isolate(id, &with_values(operands, |x| x.sample.clone())) {
         Err(error) if error.needs_data() => {}
+        Err(GraphError::Op { problem, .. }) if *problem == OpError::NotSpecialised => {
+            return Err(ModelProblem::NeedsFixedShapes { op: title(graph.node(id)) });
+        }
         outcome => return Ok(outcome?),
     }
     let made_up = |first: i64| {
