@@ -1,6 +1,7 @@
 //! Batch normalisation.
 
 use poptorch_primitive::Reduction;
+use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};
@@ -92,13 +93,24 @@ pub(super) fn all_but_channels(rank: usize) -> Vec<usize> {
     (0..rank).filter(|&axis| axis != 1).collect()
 }
 
-/// The input, and the four vectors shaped to broadcast against it.
+/// The input, and the four vectors shaped to broadcast against it. Floats of different types are widened to one.
 fn operands(cx: &mut Emitter, inputs: &[TensorId]) -> Result<[TensorId; 5], OpError> {
     let mut operands: [TensorId; 5] = exactly(inputs)?;
+    let types = operands.map(|operand| cx.dtype(operand));
+    if types.iter().all(|dtype| dtype.is_float()) && types.iter().any(|&dtype| dtype != types[0]) {
+        let widest = if types.contains(&DType::F64) { DType::F64 } else { DType::F32 };
+        for operand in &mut operands {
+            *operand = cast(cx, *operand, widest)?;
+        }
+    }
     for (at, what) in (1..).zip(["the scale", "the bias", "the running mean", "the running variance"]) {
         operands[at] = cx.per_channel(what, operands[at], operands[0])?;
     }
     Ok(operands)
+}
+
+pub(super) fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
+    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
 }
 
 /// An input with the statistics that normalise it.
@@ -128,11 +140,13 @@ impl Normaliser {
 impl Rules for BatchNorm {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x, scale, bias, mean, variance] = operands(cx, inputs)?;
-        one(self.normaliser(cx, x, mean, variance)?.output(cx, scale, bias))
+        let y = self.normaliser(cx, x, mean, variance)?.output(cx, scale, bias)?;
+        one(cast(cx, y, cx.dtype(inputs[0])))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let [x, scale, _, mean, variance] = operands(cx, at.inputs)?;
+        let at = &Backward { dy: cast(cx, at.dy, cx.dtype(x))?, ..*at };
         let norm = self.normaliser(cx, x, mean, variance)?;
         let (gain, of_scale, of_bias) =
             (norm.gain(cx, scale)?, norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
@@ -145,6 +159,7 @@ impl Rules for BatchNorm {
                 of_scale * gain * inverse * -0.5
             })?,
         };
+        let gradient = cast(cx, gradient, cx.dtype(at.x()))?;
         cx.reshape(gradient, &cx.shape(at.x())).map(Some)
     }
 }
@@ -171,18 +186,22 @@ impl Rules for BatchNormTraining {
         let [x, scale, bias, ..] = operands(cx, inputs)?;
         let (count, mean, variance) = batch_statistics(cx, x)?;
         let y = self.0.normaliser(cx, x, mean, variance)?.output(cx, scale, bias)?;
+        let y = cast(cx, y, cx.dtype(inputs[0]))?;
         // One value has no unbiased variance; a short last batch must not turn the running one into NaN.
         let is_unbiased = self.0.variance == RunningVariance::Unbiased && count > 1.0;
         let correction = if is_unbiased { count / (count - 1.0) } else { 1.0 };
         let mut blend = |running: TensorId, batch: TensorId, factor: f64| {
             let (batch, momentum) = (cx.reshape(batch, &cx.shape(running))?, self.0.momentum);
-            cx.map([running, batch], |[running, batch]| running * (1.0 - momentum) + batch * (momentum * factor))
+            let (dtype, running) = (cx.dtype(running), cast(cx, running, cx.dtype(batch))?);
+            let new = cx.map([running, batch], |[old, batch]| old * (1.0 - momentum) + batch * (momentum * factor))?;
+            cast(cx, new, dtype)
         };
         Ok([y, blend(inputs[3], mean, 1.0)?, blend(inputs[4], variance, correction)?][..].into())
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let [x, scale, ..] = operands(cx, at.inputs)?;
+        let at = &Backward { dy: cast(cx, at.dy, cx.dtype(x))?, ..*at };
         let (count, mean, variance) = batch_statistics(cx, x)?;
         let norm = self.0.normaliser(cx, x, mean, variance)?;
         let (of_scale, of_bias) = (norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
@@ -198,6 +217,7 @@ impl Rules for BatchNormTraining {
             2 => of_bias,
             _ => return Ok(None),
         };
+        let gradient = cast(cx, gradient, cx.dtype(at.x()))?;
         cx.reshape(gradient, &cx.shape(at.x())).map(Some)
     }
 }

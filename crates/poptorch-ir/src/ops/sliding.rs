@@ -63,7 +63,7 @@ impl Sliding {
     }
 }
 
-fn along<T: Copy>(attribute: &'static str, values: &[T], axis: usize, rank: usize) -> Result<T, OpError> {
+pub(super) fn along<T: Copy>(attribute: &'static str, values: &[T], axis: usize, rank: usize) -> Result<T, OpError> {
     match values {
         [only] => Ok(*only),
         _ if values.len() == rank => Ok(values[axis]),

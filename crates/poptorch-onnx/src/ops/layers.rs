@@ -1,30 +1,19 @@
-//! Gemm, convolution, pooling and dropout.
+//! Convolution and pooling.
 
-use poptorch_ir::{Conv, Gemm, Padding, Pool};
-use poptorch_tensor::{DType, Tensor};
+use poptorch_ir::{Conv, Padding};
 
 use super::{Outputs, one};
 use crate::error::Result;
 use crate::node::Node;
 
-pub(super) fn gemm(n: &mut Node) -> Outputs {
-    let ([a, b], c) = (n.operands()?, n.optional(2));
-    let mut gemm = Gemm::default().alpha(n.float("alpha")?.unwrap_or(1.0)).beta(n.float("beta")?.unwrap_or(1.0));
-    if n.flag("transA")? {
-        gemm = gemm.transpose_a();
-    }
-    if n.flag("transB")? {
-        gemm = gemm.transpose_b();
-    }
-    if n.opset >= 29 && n.known_shape(a).is_some_and(|shape| shape.len() != 2) {
-        n.refuse("a first factor that is not a matrix");
-        return Ok(vec![a]);
-    }
-    one(n.gemm(a, b, c, gemm))
+pub(super) fn conv(n: &mut Node) -> Outputs {
+    let ([x, filters], bias) = (n.operands()?, n.optional(2));
+    let conv = conv_settings(n, filters)?;
+    one(n.conv(x, filters, bias, conv))
 }
 
-pub(super) fn conv(n: &mut Node) -> Outputs {
-    let ([x, filters], bias, window) = (n.operands()?, n.optional(2), Window::read(n)?);
+pub(super) fn conv_settings(n: &mut Node, filters: poptorch_ir::TensorId) -> Result<Conv> {
+    let window = Window::read(n)?;
     if let (Some(size), Some(shape)) = (&window.size, n.known_shape(filters))
         && shape.get(2..) != Some(size)
     {
@@ -32,44 +21,20 @@ pub(super) fn conv(n: &mut Node) -> Outputs {
     }
     let groups = usize::try_from(n.int("group")?.unwrap_or(1)).map_err(|_| n.invalid("has a negative `group`"))?;
     let conv = Conv::default().strides(&window.strides).dilations(&window.dilations).padding(window.padding);
-    one(n.conv(x, filters, bias, conv.groups(groups)))
-}
-
-pub(super) fn max_pool(n: &mut Node) -> Outputs {
-    // It orders only the indices, an output that is refused.
-    n.flag("storage_order")?;
-    pool(n, Pool::max)
-}
-
-pub(super) fn average_pool(n: &mut Node) -> Outputs {
-    let kind = if n.flag("count_include_pad")? { Pool::average } else { Pool::average_without_padding };
-    pool(n, kind)
-}
-
-fn pool(n: &mut Node, kind: fn(&[usize]) -> Pool) -> Outputs {
-    let ([x], window) = (n.operands()?, Window::read(n)?);
-    let mut pool = kind(&n.given("kernel_shape", window.size)?).strides(&window.strides).dilations(&window.dilations);
-    match (n.flag("ceil_mode")?, window.auto_pad) {
-        (true, "NOTSET") => pool = pool.ceil_mode(),
-        // The specification and ONNX Runtime give this different output sizes.
-        (true, "VALID") => n.refuse("both ceil_mode and auto_pad=VALID"),
-        // Same padding fixes the output's size, however it is rounded.
-        _ => {}
-    }
-    one(n.pool(x, pool.padding(window.padding)))
+    Ok(conv.groups(groups))
 }
 
 /// The attributes that convolution and pooling share.
-struct Window {
-    size: Option<Vec<usize>>,
-    strides: Vec<usize>,
-    dilations: Vec<usize>,
-    auto_pad: &'static str,
-    padding: Padding,
+pub(super) struct Window {
+    pub(super) size: Option<Vec<usize>>,
+    pub(super) strides: Vec<usize>,
+    pub(super) dilations: Vec<usize>,
+    pub(super) auto_pad: &'static str,
+    pub(super) padding: Padding,
 }
 
 impl Window {
-    fn read(n: &mut Node) -> Result<Self> {
+    pub(super) fn read(n: &mut Node) -> Result<Self> {
         let size = sizes(n, "kernel_shape", None)?;
         let rank = size.as_ref().map(Vec::len);
         let strides = sizes(n, "strides", rank)?.unwrap_or(vec![1]);
@@ -91,44 +56,10 @@ impl Window {
 }
 
 /// A list of sizes, of the length `count` if that is known. An empty list counts as none.
-fn sizes(n: &mut Node, name: &'static str, count: Option<usize>) -> Result<Option<Vec<usize>>> {
+pub(super) fn sizes(n: &mut Node, name: &'static str, count: Option<usize>) -> Result<Option<Vec<usize>>> {
     let Some(values) = n.ints(name)?.filter(|values| !values.is_empty()) else { return Ok(None) };
     match values.iter().map(|&value| usize::try_from(value)).collect::<Result<Vec<_>, _>>() {
         Ok(sizes) if count.is_none_or(|count| count == sizes.len()) => Ok(Some(sizes)),
         _ => Err(n.invalid(format!("has the {name} {values:?}, which is negative or of the wrong length"))),
     }
-}
-
-/// Whatever mode it was exported in, it drops in a training step and nowhere else.
-pub(super) fn dropout(n: &mut Node) -> Outputs {
-    const DEFAULT_RATIO: f64 = 0.5;
-    let [x] = n.operands()?;
-    let (ratio, is_training) = if n.opset < 12 {
-        (Some(n.float("ratio")?.unwrap_or(DEFAULT_RATIO)), false)
-    } else {
-        // The session's seed takes its place.
-        n.int("seed")?;
-        let ratio = n.optional(1).map_or(Some(DEFAULT_RATIO), |ratio| n.constant_scalar(ratio));
-        (ratio, n.optional(2).is_some_and(|training| !n.is_zero(training)))
-    };
-    let Some(ratio) = ratio else {
-        n.refuse("a ratio that is not a constant");
-        return Ok(vec![x, x]);
-    };
-    if is_training && ratio != 0.0 && n.optional(2).and_then(|training| n.constant_scalar(training)).is_none() {
-        n.refuse("a training mode that is not a constant");
-    }
-    // Before opset 12 the mask has no defined value.
-    if !n.is_read(1) || n.opset < 12 {
-        return one(match is_training {
-            _ if ratio == 0.0 => Ok(x),
-            true => n.dropout_training(x, ratio),
-            false => n.dropout(x, ratio),
-        });
-    }
-    if is_training && ratio != 0.0 {
-        n.refuse("training mode on and a mask that is read");
-    }
-    let (kept, shape) = (n.constant(Tensor::scalar(DType::Bool, true)), n.shape(x)?);
-    Ok(vec![x, n.expand(kept, shape)?])
 }
