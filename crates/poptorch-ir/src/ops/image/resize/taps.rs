@@ -73,10 +73,8 @@ impl Line {
         round(match alignment {
             Alignment::HalfPixelOrFirst | Alignment::Corners if self.to == 1 => 0.0,
             Alignment::HalfPixel | Alignment::HalfPixelOrFirst => centre - 0.5,
-            Alignment::HalfPixelCentred => {
-                let filled = round(self.to as f64 / round(scale * self.from as f64));
-                round(self.from as f64 / 2.0 * (1.0 - filled)) + (at + 0.5) / scale - 0.5
-            }
+            // Measured from the middle, which is often a tie, and so has to come out exactly.
+            Alignment::HalfPixelCentred => self.last() / 2.0 + (at - steps / 2.0) / self.scale,
             Alignment::HalfPixelUnshifted => centre,
             Alignment::Origin => at / scale,
             Alignment::Corners => at * self.last() / steps,
