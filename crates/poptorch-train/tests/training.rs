@@ -172,7 +172,7 @@ fn what_would_train_the_wrong_thing_is_refused() {
     let cases: [(usize, Ending, _, _, _); 15] = [
         (1, PLAIN, Loss::CrossEntropy, zeros(), "only one value per row"),
         (2, |g, y| g.sigmoid(y), Loss::CrossEntropy, zeros(), "ends in a sigmoid"),
-        (2, |g, y| g.softmax(y, 0), Loss::CrossEntropy, zeros(), "not along axis 1"),
+        (2, |g, y| g.softmax(y, 0), Loss::CrossEntropy, zeros(), "not along the axis of the classes"),
         (2, |g, y| g.softmax(y, 1), Loss::Nll, zeros(), "does not end in a log-softmax"),
         (2, |g, y| g.softmax(y, 1), Loss::Bce, pairs(), "ends in a softmax"),
         (2, |g, y| g.sigmoid(y).and_then(|p| g.transpose(p, &[0, 1])), Loss::Bce, pairs(), "after its sigmoid"),
