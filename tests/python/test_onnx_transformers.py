@@ -62,7 +62,7 @@ def run(poptorch, tmp_path):
     def outputs(model, feed, status=0):
         onnx.save(model, tmp_path / "model.onnx")
         np.savez(tmp_path / "in.npz", **feed)
-        done = poptorch(*"run model.onnx --input in.npz --output out.npz --threads 1".split(), status=status)
+        done = poptorch("run", "model.onnx", "--input", "in.npz", "--output", "out.npz", status=status)
         if status:
             return done.stderr
         with np.load(tmp_path / "out.npz") as saved:
@@ -142,7 +142,7 @@ def other_rows():
     yield ms("FusedMatMul", [f(2, 4, 3), f(5, 4)], transA=1, transB=1, alpha=0.5)
     yield ms("FusedMatMul", [f(3, 2, 6, 4), f(5, 2, 6, 4)], transBatchA=1, transBatchB=1, transB=1)
     for name, *values in [("Relu",), ("Softsign",), ("Softplus",), ("Elu", 0.5), ("ThresholdedRelu", 0.5)]:
-        given = {"activation_alpha": value for value in values}
+        given = {"activation_alpha": values[0]} if values else {}
         yield ms("FusedGemm", [f(3, 4), f(5, 4), f(5)], transB=1, activation=name, **given)
     yield ms("FusedGemm", [f(3, 4), f(4, 5)], activation="Selu", activation_alpha=1.5, activation_gamma=1.2)
     for name, *values in [("Tanh",), ("Sigmoid",), ("Clip", -1.0, 2.0), ("HardSigmoid", 0.3, 0.4), ("LeakyRelu", 0.2)]:
@@ -362,6 +362,10 @@ def with_deviation(x):
     return x / deviation + deviation
 
 
+def masked_and_normed(x):
+    return (x @ x.transpose(1, 2) + x[:, :1]).softmax(-1) @ F.layer_norm(x, [4])
+
+
 def in_half(x):
     half = x.half()
     scores = half @ half.transpose(1, 2) / 8
@@ -382,10 +386,10 @@ def in_half(x):
         (with_deviation, 14, {}),
         (with_probabilities, 14, {"softmax": 1}),
         (lambda x: (x @ x.transpose(1, 2)).softmax(1) @ x, 14, {"softmax": 1}),
-        (lambda x: (x @ x.transpose(1, 2) + x[:, :1]).softmax(-1) @ F.layer_norm(x, [4]), 11, {"attention": 1, "layer_norm": 1}),
+        (masked_and_normed, 11, {"attention": 1, "layer_norm": 1}),
         (in_half, 14, {"attention": 1, "gelu": 1, "rms_norm": 1}),
     ],
-)  # fmt: skip
+)
 def test_only_the_real_formula_with_no_other_reader_is_fused(exported, run, tmp_path, function, opset, layers):
     x = torch.randn(3, 4, 4)
     assert exported(Function(function), x, opset_version=opset) == layers

@@ -31,7 +31,7 @@ impl Builder {
     }
 }
 
-/// The settings of [`Builder::layer_norm`] and [`Builder::rms_norm`]. By default: the last axis, and an epsilon of 1e-5.
+/// The settings of [`Builder::layer_norm`] and [`Builder::rms_norm`]. By default: the last axis, epsilon 1e-5.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LayerNorm {

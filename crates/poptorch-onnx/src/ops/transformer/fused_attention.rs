@@ -162,7 +162,7 @@ fn words(g: &mut Composer, padding: TensorId, batch: usize, keys: usize) -> Buil
         [_, _] => g.less(zero, padding).and_then(|words| g.unsqueeze(words, [1, 2])),
         [_, _, _] => g.less(zero, padding).and_then(|words| g.unsqueeze(words, [1])),
         _ => Err(g.refuse(format!(
-            "a mask of shape {dims} is not supported; give [batch], [2 * batch], [batch, keys] or [batch, queries, keys]"
+            "the mask has shape {dims}; give [batch], [2 * batch], [batch, keys] or [batch, queries, keys]"
         ))),
     }
 }
