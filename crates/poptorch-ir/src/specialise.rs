@@ -13,7 +13,7 @@ use crate::node::Tensors;
 use crate::segments::Pins;
 use crate::{Builder, Dim, Graph, GraphError, Input, NodeKind, Op, OpError, Rewriter, TensorId};
 
-/// A folded constant may be this large, or as large as its operands. A larger one is cheaper to compute than keep.
+/// A folded constant may be this large. A larger one would be slow to make, and a second copy of a fixed weight.
 const FOLDED_ELEMENTS: usize = 1 << 16;
 
 type Lent = Option<Box<Pins>>;
@@ -127,7 +127,7 @@ impl Builder {
                 .filter_map(|&tensor| graph.ty(tensor))
                 .fold(0_usize, |sum, ty| sum.saturating_add(ty.shape.elements()))
         };
-        let is_small = elements(&apart, &outputs) <= elements(&self.graph, inputs).max(FOLDED_ELEMENTS);
+        let is_small = elements(&apart, &outputs) <= FOLDED_ELEMENTS;
         if is_small && let Some(values) = constant_values(&apart, &outputs)? {
             return Ok(values.into_iter().map(|value| self.constant(value)).collect());
         }
