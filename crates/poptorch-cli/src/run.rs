@@ -32,7 +32,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let has_no_rows = given.inputs.iter().all(|(_, array)| array.tensor.shape().first() == Some(&0));
     let outputs = match model.batch_size() {
         rows if batches_per_step(&options) > 1 => in_groups(model.graph, options, &given, rows),
-        Some(rows) if !model.takes_at_once(&given) && !has_no_rows => in_batches(model.graph, options, &given.dataset()?, rows),
+        Some(rows) if !model.takes_at_once(&given) && !has_no_rows => {
+            in_batches(model.graph, options, &given.dataset()?, rows)
+        }
         _ => at_once(model.graph, options, &given.tensors()),
     };
     let outputs = outputs.with_context(|| format!("cannot run `{}`", args.model.path.display()))?;

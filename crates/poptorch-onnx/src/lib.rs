@@ -50,6 +50,6 @@ mod widen;
 pub use error::{ModelProblem, OnnxError, Unsupported};
 pub use export::Export;
 pub use model::OnnxModel;
+pub use state_dict::{Coverage, StateDict};
 pub use summary::{Declared, ModelSummary};
 pub use template::ModelTemplate;
-pub use state_dict::{Coverage, StateDict};

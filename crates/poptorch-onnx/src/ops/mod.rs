@@ -25,8 +25,8 @@ mod vision;
 use poptorch_ir::{Builder as B, GraphError, TensorId};
 
 use self::elementwise::{binary, fold, swapped, unary, with_alpha};
-pub(crate) use self::sequence::takes_any_form;
 pub(crate) use self::quantised::widen_narrow_types;
+pub(crate) use self::sequence::takes_any_form;
 use crate::error::{ModelProblem, Result};
 use crate::node::Node;
 
