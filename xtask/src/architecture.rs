@@ -19,7 +19,7 @@ const LAYERS: &[&[&str]] = &[
     &["poptorch-tests", "xtask"],
 ];
 
-const MAY_USE_UNSAFE: &[&str] = &["poptorch-kernels", "poptorch-engine"];
+const MAY_USE_UNSAFE: &[&str] = &["poptorch-kernels", "poptorch-engine", "poptorch-py"];
 const FORBID_UNSAFE: &str = "#![forbid(unsafe_code)]";
 
 /// Reports every broken rule at once.
@@ -118,11 +118,12 @@ mod tests {
     }
 
     #[test]
-    fn only_kernels_and_engine_may_allow_unsafe_code() {
+    fn only_kernels_engine_and_bindings_may_allow_unsafe_code() {
         for (name, file, source, passes) in [
             ("ir", "lib.rs", "//! Docs.\n#![forbid(unsafe_code)]\n", true),
             ("kernels", "lib.rs", "", true),
             ("engine", "lib.rs", "", true),
+            ("py", "lib.rs", "", true),
             ("ir", "lib.rs", "", false),
             ("ir", "lib.rs", "// #![forbid(unsafe_code)]", false),
             ("ir", "lib.rs", "#![deny(unsafe_code)]", false),

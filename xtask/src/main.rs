@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod architecture;
+mod package;
 mod python;
 mod rust;
 mod step;
@@ -24,10 +25,13 @@ Usage: cargo xtask COMMAND
   lint                   rustfmt, clippy, rustdoc and architecture
   architecture           Check the crates' layers, and where unsafe code is allowed
   test [ARGS]            cargo test --workspace ARGS
-  lint-python            ruff on all Python, mypy on benchmarks/
+  lint-python            ruff on all Python, mypy on all but the tests
   test-python [ARGS]     Build poptorch and run pytest ARGS (by default, all of tests/python)
   onnx-cases [PATTERN]   Build poptorch and run the onnx package's node cases, or those that match
-  python SCRIPT [ARGS]   Build poptorch for release and run a script, with its path in POPTORCH_BIN
+  torch-ops [PATTERN]    Build poptorch and run the samples in PyTorch's op_db, or those of the ops that match
+  python SCRIPT [ARGS]   Build poptorch for release and run a script, with the command's path in POPTORCH_BIN
+  develop                Build poptorch, so that the Python environment can import it from this checkout
+  wheel                  Build the Python package's wheel, in the target folder's wheels/
   venv                   Make the Python environment and print the path of its interpreter
 
 The Python commands need Python 3.11 or later (python3, or the one named by PYTHON). On first use they install
@@ -50,7 +54,10 @@ fn run(args: &[OsString]) -> Result<ExitCode> {
         (Some("test"), _) => workspace.test(args)?,
         (Some("lint-python"), []) => Python::set_up(&workspace)?.lint()?,
         (Some("test-python"), _) => Python::set_up(&workspace)?.test(args)?,
-        (Some("onnx-cases"), _) => Python::set_up(&workspace)?.run_node_cases(args)?,
+        (Some("onnx-cases"), _) => Python::set_up(&workspace)?.run_cases("node_cases.py", args)?,
+        (Some("torch-ops"), _) => Python::set_up(&workspace)?.run_cases("package/op_samples.py", args)?,
+        (Some("develop"), []) => _ = Python::set_up(&workspace)?.develop("dev")?,
+        (Some("wheel"), []) => Python::set_up(&workspace)?.build_wheel()?,
         (Some("python"), [_, ..]) => Python::set_up(&workspace)?.run_script(args)?,
         (Some("venv"), []) => println!("{}", Python::set_up(&workspace)?.interpreter().display()),
         (Some("help" | "--help" | "-h"), []) => println!("{USAGE}"),

@@ -1,12 +1,12 @@
 //! Checking and running the project's Python. The tools' settings are in `pyproject.toml`.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 
+use crate::package::{self, EXAMPLES, PACKAGE};
 use crate::rust::Workspace;
 use crate::step::{run, step};
 use crate::venv::SystemPython;
@@ -32,32 +32,40 @@ impl<'a> Python<'a> {
         step("ruff check", || run(self.tool("ruff").args(["check", "--no-cache"])))?;
         step("ruff format", || run(self.tool("ruff").args(["format", "--check", "--no-cache"])))?;
         step("mypy", || {
-            let sources = python_files(&self.workspace.root().join("benchmarks"))?;
-            if sources.is_empty() {
-                eprintln!("benchmarks/ holds no Python to check");
-                return Ok(());
-            }
             let cache = self.workspace.target().join("mypy-cache");
-            run(self.tool("mypy").args(["--strict", "--cache-dir"]).arg(cache).args(sources))
+            run(self.tool("mypy").args(["--strict", "--cache-dir"]).arg(cache).args(["benchmarks", PACKAGE, EXAMPLES]))
         })
     }
 
+    /// Builds everything, makes `import poptorch` work in the environment, and returns the path of the command.
+    pub(crate) fn develop(&self, profile: &str) -> Result<PathBuf> {
+        let products = self.workspace.build(profile)?;
+        package::install_in_place(self.workspace.root(), &products.module, &self.interpreter)?;
+        Ok(products.command)
+    }
+
     pub(crate) fn test(&self, args: &[OsString]) -> Result<()> {
-        let binary = self.workspace.build_command("dev")?;
+        let binary = self.develop("dev")?;
         let cache = format!("cache_dir={}", self.workspace.target().join("pytest-cache").display());
         step("pytest", || run(self.tool("pytest").args(["-o", &cache]).args(args).env("POPTORCH_BIN", binary)))
     }
 
-    pub(crate) fn run_node_cases(&self, args: &[OsString]) -> Result<()> {
-        let (binary, script) = (self.workspace.build_command("dev")?, "tests/python/node_cases.py");
-        let script = self.workspace.root().join(script);
-        step("node cases", || run(self.command().arg(script).args(args).env("POPTORCH_BIN", binary)))
+    /// Runs one of the scripts in `tests/python` that go through another project's test cases.
+    pub(crate) fn run_cases(&self, script: &str, args: &[OsString]) -> Result<()> {
+        let (binary, path) = (self.develop("dev")?, self.workspace.root().join("tests/python").join(script));
+        step(script, || run(self.command().arg(path).args(args).env("POPTORCH_BIN", binary)))
     }
 
     /// Runs in the caller's directory, so that relative paths mean what the caller meant.
     pub(crate) fn run_script(&self, args: &[OsString]) -> Result<()> {
-        let binary = self.workspace.build_command("release")?;
+        let binary = self.develop("release")?;
         step("script", || run(self.command().args(args).env("POPTORCH_BIN", binary)))
+    }
+
+    pub(crate) fn build_wheel(&self) -> Result<()> {
+        let mut build = self.tool("maturin");
+        build.args(["build", "--release", "--manifest-path", "crates/poptorch-py/Cargo.toml"]);
+        step("wheel", || run(&mut build))
     }
 
     fn tool(&self, module: &str) -> Command {
@@ -68,17 +76,8 @@ impl<'a> Python<'a> {
 
     fn command(&self) -> Command {
         let mut command = Command::new(&self.interpreter);
-        command.env("ORT_DISABLE_TELEMETRY", "1");
+        // The packages are installed without bytecode, so each process would compile PyTorch's source again.
+        command.env("ORT_DISABLE_TELEMETRY", "1").env_remove("PYTHONDONTWRITEBYTECODE");
         command
     }
-}
-
-fn python_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    if !folder.exists() {
-        return Ok(Vec::new());
-    }
-    let mut files = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    files.retain(|file| file.extension().is_some_and(|extension| extension == "py"));
-    files.sort();
-    Ok(files)
 }

@@ -13,6 +13,12 @@ use crate::step::{probe, run, step};
 
 pub(crate) struct Workspace(Metadata);
 
+/// The files that the Python tests use.
+pub(crate) struct Products {
+    pub(crate) command: PathBuf,
+    pub(crate) module: PathBuf,
+}
+
 impl Workspace {
     pub(crate) fn find() -> Result<Self> {
         let mut metadata = MetadataCommand::new().no_deps().exec()?;
@@ -55,18 +61,27 @@ impl Workspace {
         step("cargo test", || run(self.cargo("test").arg("--workspace").args(args)))
     }
 
-    /// Builds the `poptorch` command and returns its path.
-    pub(crate) fn build_command(&self, profile: &str) -> Result<PathBuf> {
+    /// Builds the `poptorch` command and the Python package's native module.
+    pub(crate) fn build(&self, profile: &str) -> Result<Products> {
         step(&format!("build poptorch ({profile})"), || {
             let mut build = self.cargo("build");
-            build.args(["--package", "poptorch-cli", "--bin", "poptorch", "--profile", profile]);
+            match profile {
+                // With an example the dependencies have the features that they have in tests, and are built only once.
+                "dev" => build.args(["--workspace", "--lib", "--bin", "poptorch", "--example", "train"]),
+                _ => build.args(["--package", "poptorch-cli", "--package", "poptorch-py", "--profile", profile]),
+            };
             let output = build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
-            ensure!(output.status.success(), "building poptorch-cli failed ({})", output.status);
-            let binary = Message::parse_stream(&output.stdout[..]).find_map(|message| match message {
-                Ok(Message::CompilerArtifact(artifact)) => artifact.executable,
-                _ => None,
-            });
-            Ok(binary.context("cargo did not say where it put poptorch")?.into())
+            ensure!(output.status.success(), "building poptorch failed ({})", output.status);
+            let file_of = |target: &str| {
+                let file = Message::parse_stream(&output.stdout[..]).find_map(|message| match message {
+                    Ok(Message::CompilerArtifact(made)) if made.target.name == target => {
+                        made.filenames.first().cloned()
+                    }
+                    _ => None,
+                });
+                file.map(PathBuf::from).with_context(|| format!("cargo did not say where it put {target}"))
+            };
+            Ok(Products { command: file_of("poptorch")?, module: file_of("poptorch_py")? })
         })
     }
 

@@ -41,6 +41,7 @@ mod rewrite;
 mod segments;
 mod specialise;
 mod text;
+mod tracing;
 mod verify;
 
 pub use builder::{Builder, Ints};

@@ -1,6 +1,5 @@
 use crate::node::Tensors;
-use crate::ops::{Backward, Kind};
-use crate::{Builder, Graph, GraphError, Node, NodeId, NodeKind, Op, OpError, TensorId};
+use crate::{Builder, Graph, GraphError, Node, NodeId, NodeKind, TensorId};
 
 /// Builds a new graph from an old one. A pass visits the old nodes, producers first, and copies, replaces or skips
 /// each; all rewiring is done here.
@@ -112,19 +111,9 @@ impl<'a> Rewriter<'a> {
         output_gradients: &[Option<TensorId>],
     ) -> Result<Option<TensorId>, GraphError> {
         let old = self.old.node(node);
-        let (inputs, y) = (self.inputs(node), self.get(old.outputs[0]));
-        let name = if let NodeKind::Op(op) = &old.kind { op.title() } else { old.kind.name() };
-        if let NodeKind::Op(Op(Kind::CustomCall(custom))) = &old.kind {
-            let outputs: Vec<_> = old.outputs.iter().map(|&output| self.get(output)).collect();
-            let gradient = custom.differentiate(self.builder_for(node), input, (&inputs, &outputs), output_gradients);
-            return gradient.map_err(|problem| self.builder_for(node).blame(name, &inputs, problem));
-        }
-        self.builder_for(node).emit(name, &inputs, |cx| match (&old.kind, output_gradients) {
-            (NodeKind::Op(op), [Some(dy), others @ ..]) if others.iter().all(Option::is_none) => {
-                op.gradient(cx, &Backward { inputs: &inputs, input, y, dy: *dy })
-            }
-            _ => Err(OpError::NoGradient),
-        })
+        let inputs = self.inputs(node);
+        let outputs: Tensors = old.outputs.iter().map(|&output| self.get(output)).collect();
+        self.builder_for(node).gradient_of(&old.kind, input, (&inputs, &outputs), output_gradients)
     }
 
     /// The new graph, with the old one's outputs, loss and updates.

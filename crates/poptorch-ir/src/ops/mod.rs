@@ -51,6 +51,7 @@ pub(crate) use reduce::Statistic;
 pub(crate) use routines::Routine;
 pub use routines::{BoxFormat, RegionPool};
 pub use sliding::Padding;
+pub(crate) use view::Detach;
 pub use view::ZeroSize;
 pub use weighted_loss::LossSettings;
 

@@ -1,0 +1,115 @@
+"""PyTorch's Python functions that never reach the dispatcher, or reach it too late."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .._active import tracer
+from ..poptorch_core import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_IPU = torch.device("ipu", 0)
+_CPU = torch.device("cpu")
+_HANDLERS: dict[object, Callable[..., Any]] = {}
+
+
+class Interceptor(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": _on_host(kwargs["device"])}
+        handler = _HANDLERS.get(func)
+        return func(*args, **kwargs) if handler is None else handler(func, *args, **kwargs)
+
+
+def intercepts(*functions: object) -> Callable[[F], F]:
+    """Replaces PyTorch's `functions` during a capture. The handler is given the function, then its arguments."""
+
+    def enter(handler: F) -> F:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return enter
+
+
+def _getter(name: str) -> object:
+    return getattr(torch.Tensor, name).__get__
+
+
+def _on_host(device: Any) -> Any:
+    return _CPU if isinstance(device, str | torch.device) and str(device).startswith("ipu") else device
+
+
+@intercepts(_getter("device"))
+def _device(func: Any, x: torch.Tensor) -> Any:
+    return _IPU if tracer().has_poptorch_types else func(x)
+
+
+@intercepts(_getter("is_ipu"))
+def _is_ipu(_: Any, x: torch.Tensor) -> bool:
+    return tracer().has_poptorch_types
+
+
+@intercepts(torch.Tensor.to)
+def _to(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return func(*map(_on_host, args), **kwargs)
+
+
+@intercepts(torch.Tensor.ipu)
+def _ipu(_: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return x
+
+
+@intercepts(_getter("data"))
+def _data(_: Any, x: torch.Tensor) -> torch.Tensor:
+    return x.detach()
+
+
+@intercepts(vars(torch._C.TensorBase)["data"].__set__)
+def _set_data(_: Any, x: torch.Tensor, new: torch.Tensor) -> None:
+    if x.shape != new.shape:
+        raise Error(f"`.data` of shape {list(x.shape)} is set to one of {list(new.shape)}, but shapes are static")
+    x.detach().copy_(new)
+
+
+@intercepts(*(getattr(torch.Tensor, name) for name in ["tolist", "numpy", "__float__", "__int__", "__index__"]))
+def _read(func: Any, x: torch.Tensor, **kwargs: Any) -> Any:
+    elements = tracer().elements_of(tracer().read(x))
+    with tracer().paused():
+        return func(elements, **kwargs)
+
+
+@intercepts(torch.Tensor.__repr__, torch.Tensor.__format__)
+def _describe(_: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+    return repr(tracer().wrap(tracer().read(x)))
+
+
+@intercepts(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad, torch.Tensor.register_hook)
+def _autograd(func: Any, *args: Any, **kwargs: Any) -> None:
+    raise Error(f"`{func.__name__}` cannot be called explicitly in a model: `trainingModel` makes the backward pass")
+
+
+@intercepts(torch.tensor, torch.as_tensor, torch.asarray)
+def _tensor(func: Any, *args: Any, **kwargs: Any) -> Any:
+    data = args[0] if args else kwargs.get("data")
+    if not (isinstance(data, list | tuple) and _holds_tensor(data)):
+        return func(*args, **kwargs)
+    return _stacked(data).detach().to(args[1] if len(args) > 1 else kwargs.get("dtype"))
+
+
+@intercepts(torch.Tensor.new_tensor)
+def _new_tensor(_: Any, x: torch.Tensor, data: Any, **kwargs: Any) -> Any:
+    return _tensor(torch.tensor, data, **{"dtype": x.dtype} | kwargs)
+
+
+def _holds_tensor(data: Any) -> bool:
+    return any(map(_holds_tensor, data)) if isinstance(data, list | tuple) else isinstance(data, torch.Tensor)
+
+
+def _stacked(data: Any) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(each) for each in data])
+    return data.reshape(()) if isinstance(data, torch.Tensor) else torch.tensor(data)

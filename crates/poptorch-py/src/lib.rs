@@ -1,0 +1,31 @@
+//! `poptorch._core`, the native module of the Python package. It forwards to the other crates and holds no algorithm.
+//!
+//! It does not link against PyTorch, whose tensors it reads and writes through their Python attributes. The package's
+//! own source is in `python/`, and `python/poptorch/_core.pyi` gives this module's types.
+//!
+//! ```python
+//! import poptorch, torch
+//!
+//! model = poptorch.inferenceModel(torch.nn.Linear(4, 2))
+//! print(model(torch.ones(3, 4)))
+//! ```
+
+mod builder;
+mod error;
+mod host;
+mod ops;
+mod optimizer;
+mod options;
+mod program;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    builder::register(module)?;
+    optimizer::register(module)?;
+    options::register(module)?;
+    program::register(module)?;
+    Ok(())
+}
