@@ -27,6 +27,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # These count the overhang of a last window as padding. ONNX Runtime and PyTorch do not, and nor do we.
 DISPUTED = ("test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",)
 
+# These hold NumPy's rounding noise, 1.9e-7, where the transform is exactly 0, and allow an error of only 1e-7. NumPy
+# transforms f32 in f32, so their expected values are worked out again in f64.
+NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
+
 # These expect the very numbers of NumPy's generator, so only what each element may be can be checked.
 DRAWN_BY_NUMPY = re.compile(r"test_(training_dropout(_default)?(_mask)?|bernoulli.*)")
 
@@ -107,6 +111,12 @@ def expected_outputs(case, found):
         import onnxruntime
 
         return onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, case.inputs)
+    if case.name in NOISY:
+        x = case.inputs["x"].astype(np.float64)
+        y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+        exact = np.stack([y.real, y.imag], -1).astype(np.float32)
+        np.testing.assert_allclose(exact, expected[0], rtol=case.rtol, atol=1e-6, err_msg="not the case's transform")
+        return [exact]
     if DRAWN_BY_NUMPY.fullmatch(case.name):
         x, *others = case.inputs.values()
         is_one = found[0] != 0
