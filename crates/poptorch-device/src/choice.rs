@@ -34,7 +34,7 @@ pub(crate) fn choose(options: &Options, manager: &DeviceManager) -> Result<Choic
     Ok(Choice { handle: Handle::new(description, Arc::new(Host), manager.environment.clone()), request: None })
 }
 
-fn kind(options: &Options, environment: &Environment) -> Result<DeviceKind, DeviceError> {
+pub(crate) fn kind(options: &Options, environment: &Environment) -> Result<DeviceKind, DeviceError> {
     if let Some(kind) = options.device() {
         return Ok(kind);
     }

@@ -2,6 +2,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use poptorch_options::Options;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -48,6 +49,11 @@ impl DeviceManager {
     /// Adds a provider, which is asked after the earlier ones.
     pub fn register(&self, provider: impl Provider + 'static) {
         self.providers.write().unwrap_or_else(PoisonError::into_inner).push(Arc::new(provider));
+    }
+
+    /// The kind of device that a session with `options` would open.
+    pub fn kind_for(&self, options: &Options) -> Result<DeviceKind, DeviceError> {
+        crate::choice::kind(options, &self.environment)
     }
 
     /// Every provider's devices, of every kind, unattached.

@@ -11,8 +11,10 @@
 //! ```
 
 mod builder;
+mod devices;
 mod error;
 mod host;
+mod logging;
 mod ops;
 mod optimizer;
 mod options;
@@ -24,6 +26,8 @@ use pyo3::prelude::*;
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     builder::register(module)?;
+    devices::register(module)?;
+    logging::register(module)?;
     optimizer::register(module)?;
     options::register(module)?;
     program::register(module)?;

@@ -1,6 +1,30 @@
 """Compiles a PyTorch module, with its gradients and optimizer, into one static program."""
 
+from . import enums as enums
+from . import profiling as profiling
+from . import testing as testing
 from ._core import __version__ as __version__
+from ._environment import ipuHardwareIsAvailable as ipuHardwareIsAvailable
+from ._environment import ipuHardwareVersion as ipuHardwareVersion
+from ._logging import setLogLevel as setLogLevel
+from .enums import AutoStage as AutoStage
+from .enums import CommGroupType as CommGroupType
+from .enums import ConnectionType as ConnectionType
+from .enums import DataLoaderMode as DataLoaderMode
+from .enums import HalfFloatCastingBehavior as HalfFloatCastingBehavior
+from .enums import Liveness as Liveness
+from .enums import MatMulSerializationMode as MatMulSerializationMode
+from .enums import MeanReductionStrategy as MeanReductionStrategy
+from .enums import MultiConvPlanType as MultiConvPlanType
+from .enums import OutputMode as OutputMode
+from .enums import OverlapMode as OverlapMode
+from .enums import ReductionType as ReductionType
+from .enums import SharingStrategy as SharingStrategy
+from .enums import SyncPattern as SyncPattern
+from .enums import VariableRetrievalMode as VariableRetrievalMode
+from .options import ConfigFileError as ConfigFileError
+from .options import Options as Options
+from .options import TensorLocationSettings as TensorLocationSettings
 from .poptorch_core import Error as Error
 from .poptorch_core import RecoverableError as RecoverableError
 from .poptorch_core import UnrecoverableError as UnrecoverableError

@@ -1,0 +1,1 @@
+"""The parts of `poptorch.Options`: its state, its groups of setters, and the way from there to the compiler."""
