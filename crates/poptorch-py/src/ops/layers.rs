@@ -2,7 +2,7 @@
 
 use poptorch_ir::{
     Activation, Alignment, Attention, BatchNorm, Builder, Conv, ConvTranspose, Fourier, Gemm, GridSample,
-    Interpolation, LayerNorm, LossSettings, Nearest, Padding, Pool, Recurrent, RecurrentOperands, Resize,
+    Interpolation, LayerNorm, LossSettings, Nearest, Padding, Pool, Recurrent, RecurrentOperands, Resize, ScoreStage,
 };
 use pyo3::prelude::*;
 
@@ -12,12 +12,16 @@ use super::{Applied, Call, many, one};
 /// PyTorch's coefficient for bicubic interpolation.
 const CUBIC: f64 = -0.75;
 
+/// Pillow's, which PyTorch follows when it antialiases.
+const ANTIALIASED_CUBIC: f64 = -0.5;
+
 const INTERPOLATIONS: &[(&str, Interpolation)] = &[
     ("floor", Interpolation::Nearest(Nearest::Floor)),
     ("half_up", Interpolation::Nearest(Nearest::HalfUp)),
     ("half_even", Interpolation::Nearest(Nearest::HalfEven)),
     ("linear", Interpolation::Linear),
     ("cubic", Interpolation::Cubic(CUBIC)),
+    ("antialiased_cubic", Interpolation::Cubic(ANTIALIASED_CUBIC)),
 ];
 
 const TRANSFORMS: &[(&str, Fourier)] = &[
@@ -36,6 +40,11 @@ pub(super) fn apply(g: &mut Builder, call: &Call) -> Applied {
         "det" => g.det(x(0)?),
         "dft" => g.dft(x(0)?, axis()?, [call.get("length")?], call.choice("transform", TRANSFORMS)?),
         "attention" => g.attention(call.array(0)?, &call.rest(3)?, attention(call)?),
+        "attention_scores" => {
+            let stages = [("masked", ScoreStage::Masked), ("probabilities", ScoreStage::Probabilities)];
+            let stage = call.choice("stage", &stages)?;
+            g.attention_with_scores(call.array(0)?, &call.rest(3)?, attention(call)?, stage).map(|(_, scores)| scores)
+        }
         "recurrent" => return many(g.recurrent(x(0)?, recurrent_operands(call)?, recurrent(call)?)),
         "dropout" => g.dropout_training(x(0)?, call.get("ratio")?),
         "softmax" => g.softmax(x(0)?, axis()?),
@@ -125,6 +134,7 @@ fn resize(call: &Call) -> PyResult<Resize> {
         [("half_pixel", Alignment::HalfPixel), ("origin", Alignment::Origin), ("corners", Alignment::Corners)];
     let resize = Resize::new(call.choice("interpolation", INTERPOLATIONS)?);
     let resize = resize.alignment(call.choice("alignment", &alignments)?);
+    let resize = if call.flag("antialias")? { resize.antialias().exclude_outside() } else { resize };
     Ok(if let Some(scales) = call.maybe::<Vec<f64>>("scales")? { resize.scales(&scales) } else { resize })
 }
 
