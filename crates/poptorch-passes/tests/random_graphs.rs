@@ -29,12 +29,15 @@ fn training_gives_the_updates_of_an_unoptimised_step() {
     let optimizers: [Optimizer; 2] = [Sgd::new(0.5).momentum(0.9).into(), AdamW::new(0.1).epsilon(0.1).into()];
     for (seed, optimizer) in (0..MODELS).zip(optimizers.iter().cycle()) {
         let model = Model::new(seed);
+        // As a session does, so that the step counts have a place for each weight, even one that a pass removes.
+        let optimizer = &optimizer.clone().for_model(&model.graph).unwrap();
         let expected = plain_step(&model.graph, optimizer).evaluate(&model.given).unwrap();
         for pipeline in [Pipeline::training(optimizer), Pipeline::training(optimizer).without_fusion()] {
             let (step, found) = model.run(&pipeline);
             assert_eq!((&found.outputs, &found.loss), (&expected.outputs, &expected.loss), "seed {seed}");
             assert_eq!(found.updates.len(), expected.updates.len(), "seed {seed}");
             for ((name, found), (_, expected)) in found.updates.iter().zip(&expected.updates) {
+                assert_eq!(found.ty(), expected.ty(), "seed {seed}, {name}");
                 // A sum that moves in front of a pool's gradient is taken in another order.
                 let pairs = found.scalars().zip(expected.scalars()).map(|(a, b)| (a.to_f64(), b.to_f64()));
                 let agrees = pairs.into_iter().all(|(a, b)| (a - b).abs() <= 1e-6 * b.abs().max(1.0));

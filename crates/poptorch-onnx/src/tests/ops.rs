@@ -94,7 +94,8 @@ fn parts_are_taken_from_a_sequence() {
 #[test]
 fn split_sizes_must_cover_the_axis() {
     let graph = Model::new(11).input("x", "n").node("a,y = Split(x) split=[1,1]").graph();
-    assert_mentions(&graph.evaluate(&[("x", filled(&[3], 0.0))]).unwrap_err().to_string(), &["`a`", "2 elements"]);
+    let message = graph.evaluate(&[("x", filled(&[3], 0.0))]).unwrap_err().to_string();
+    assert_mentions(&message, &["Split `a`", "axis of size 3", "sizes [1, 1]"]);
 }
 
 #[test]
