@@ -11,6 +11,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from model_zoo import sentence
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from torch import nn
@@ -429,3 +431,16 @@ def test_the_statistics_of_a_spelt_out_batch_norm_are_not_trained(exported, trai
     assert exported(model, x, do_constant_folding=False) == layers
     module, weights = trains_like(model, x)
     assert_close([weights["m"], weights["v"]], [module.m.numpy(), module.v.numpy()])
+
+
+def test_a_downloaded_sentence_encoder_runs_at_three_lengths(poptorch, tmp_path):
+    """The file is read where Hugging Face's cache has it, behind a symbolic link."""
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(path)
+    for length in (5, 17, 128):
+        inputs = {name: value.numpy() for name, value in sentence(length).items()}
+        np.savez(tmp_path / "in.npz", **inputs)
+        poptorch("run", path, "--input", "in.npz", "--output", "out.npz")
+        (expected,) = session.run(["last_hidden_state"], inputs)
+        found = np.load(tmp_path / "out.npz")["last_hidden_state"]
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3, strict=True)

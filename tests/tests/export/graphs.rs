@@ -1,6 +1,8 @@
 //! Whole graphs: random ones, trained ones, and those that cannot be exported.
 
-use poptorch_compiler::{Builder, DType, Dim, Graph, Optimizer, Options, Sgd, StepIo, Tensor, TensorId, TensorType};
+use poptorch_compiler::{
+    Builder, Compiler, Conv, DType, Dim, Graph, Optimizer, Options, Padding, Sgd, StepIo, Tensor, TensorId, TensorType,
+};
 use poptorch_onnx::Export;
 use poptorch_passes::Pipeline;
 use poptorch_tests::{Built, Classifier, assert_close, floats, io, random_graph};
@@ -99,4 +101,21 @@ fn what_cannot_be_written_is_named_with_its_cure() {
     }
     let fixed = deferred.specialise(&[("x", TensorType::new(DType::F32, [3]))]).unwrap();
     assert_survives("the cure", &fixed, &[("x", floats(DType::F32, &[3], 0))]);
+}
+
+#[test]
+fn one_session_pads_a_files_convolution_anew_for_each_size() {
+    let ones = |size: usize| Tensor::new([1, 1, size, size], &vec![1.0_f32; size * size]).unwrap();
+    let mut g = Builder::new();
+    let x = g.input("x", DType::F32, [1.into(), 1.into(), Dim::open("height"), Dim::open("width")]).unwrap();
+    let filters = g.weight("filters", ones(3)).unwrap();
+    let y = g.conv(x, filters, None, Conv::default().strides(&[2, 2]).padding(Padding::SameUpper)).unwrap();
+    g.output("y", y).unwrap();
+
+    let session = Compiler::new(read_back(&Export::new(g.graph())).unwrap()).build().unwrap();
+    let (even, odd) = ([9.0_f32, 6.0, 6.0, 4.0], [4.0, 6.0, 4.0, 6.0, 9.0, 6.0, 4.0, 6.0, 4.0]);
+    for (size, side, expected) in [(4, 2, &even[..]), (5, 3, &odd), (4, 2, &even)] {
+        let found = session.infer(&StepIo::new().input("x", &ones(size))).unwrap();
+        assert_eq!(found["y"], Tensor::new([1, 1, side, side], expected).unwrap());
+    }
 }
