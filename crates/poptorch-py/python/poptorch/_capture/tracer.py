@@ -51,6 +51,8 @@ class Tracer:
         #: The results of the operator whose rule is running.
         self.expected: tuple[Layout | None, ...] = ()
         self.losses: list[Value] = []
+        #: The user's line, where Python's stack does not have it.
+        self.given_location: tuple[str, int] | None = None
         self._layer_names, self._location_excludes = layer_names or {}, location_excludes
         self._identity = object()
         # Each tensor is kept, so that no other takes its id.
@@ -158,6 +160,8 @@ class Tracer:
         return elements
 
     def origin(self) -> Origin:
+        if self.given_location is not None:
+            return Origin(None, self.given_location)
         return find_origin(self._layer_names, self._location_excludes)
 
     def begin_operator(self) -> None:
