@@ -35,14 +35,15 @@ FLOATS = (np.float32, np.float64)
 
 
 def moving_inputs(case):
-    """Of the float inputs, the first, and the others that the specification does not call non-differentiable."""
+    """Of the float inputs, the main one, and the others that the specification does not call non-differentiable."""
     (node,) = case.model.graph.node
     formal = onnx.defs.get_schema(node.op_type, case.model.opset_import[0].version, node.domain).inputs
+    main = 2 if node.op_type == "OneHot" else 0
     floats = [(at, name) for at, name in enumerate(node.input) if name and case.inputs[name].dtype in FLOATS]
     return {
         name
         for at, name in floats
-        if (at == 0 or formal[min(at, len(formal) - 1)].differentiation_category != NOT_DIFFERENTIABLE)
+        if (at == main or formal[min(at, len(formal) - 1)].differentiation_category != NOT_DIFFERENTIABLE)
         and (node.op_type, at) not in FIXED
     }
 

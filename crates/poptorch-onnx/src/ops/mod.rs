@@ -9,6 +9,8 @@ mod losses;
 mod ngrams;
 mod norm;
 mod optimizers;
+#[cfg(test)]
+mod page;
 mod patterns;
 mod products;
 mod quantised;
