@@ -7,11 +7,14 @@ from . import batch_norms as batch_norms
 from . import checks as checks
 from . import class_losses as class_losses
 from . import convolutions as convolutions
+from . import counting as counting
 from . import creation as creation
 from . import ctc as ctc
 from . import draws as draws
 from . import elementary as elementary
 from . import embeddings as embeddings
+from . import geometry as geometry
+from . import graphs as graphs
 from . import indexing as indexing
 from . import logic as logic
 from . import losses as losses
@@ -22,7 +25,10 @@ from . import recurrent as recurrent
 from . import reductions as reductions
 from . import resampling as resampling
 from . import scalars as scalars
+from . import shapes as shapes
+from . import sorting as sorting
 from . import special as special
 from . import spreads as spreads
+from . import strided as strided
 from . import subscripts as subscripts
 from . import views as views
