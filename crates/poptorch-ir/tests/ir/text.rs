@@ -117,3 +117,16 @@ fn damaged_text_gives_an_error_or_a_sound_graph() {
         }
     }
 }
+
+#[test]
+fn a_pass_that_changes_a_type_is_caught_at_the_line() {
+    let graph: Graph = "%x = input f32[2]\n%z = input f32[3]\n%y = relu %x\noutput \"y\" %y".parse().unwrap();
+    graph.verify().unwrap();
+    let nodes: Vec<_> = graph.nodes().map(|(id, node)| (id, node.outputs()[0])).collect();
+    let mut rewriter = Rewriter::new(&graph);
+    rewriter.copy(nodes[1].0);
+    rewriter.bind(nodes[0].1, rewriter.get(nodes[1].1));
+    rewriter.copy(nodes[2].0);
+    let message = rewriter.finish().unwrap().verify().unwrap_err().to_string();
+    assert!(message.contains("f32[3]") && message.contains("%y = relu %z : f32[2]"), "{message}");
+}
