@@ -240,6 +240,19 @@ def test_the_operators_of_borrowed_decompositions():
     assert_like_eager(function, torch.tensor([0.5, 2.5, 3.0]), torch.tensor([2.0, -1.5, 3.0]))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [torch.var, F.hardsigmoid, lambda x: x.lerp(x, 2), lambda x: x.round(decimals=-1), lambda x: x**-1],
+)
+def test_integers_are_errors_where_they_would_be_rounded_to_nonsense(function):
+    with pytest.raises(RuntimeError, match="floating point|negative integer powers"):
+        run_compiled(function, [torch.tensor([1, 25])])
+
+
+def test_an_in_place_form_with_its_arguments_in_another_order():
+    assert_like_eager(lambda x: x.polygamma_(2), torch.tensor([0.5, 3.0], requires_grad=True))
+
+
 def test_assertions_are_checked_for_constants():
     run_compiled(lambda x: torch._assert_async(x.sum() > 0), [torch.ones(2)])
     with pytest.raises(RuntimeError, match="too few"):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .logic import clamp
+from .numerics import require_float
 from .table import expected, rule
 from .value import Value, full, op, pull_back, where
 
@@ -84,6 +85,7 @@ def log_sigmoid_forward(x: Value) -> tuple[Value, Value]:
 
 @rule("hardsigmoid", promote=1)
 def hardsigmoid(x: Value) -> Value:
+    require_float(x, "hardsigmoid")
     return (op("clip", x, x.like(-3), x.like(3)) + 3) / 6
 
 

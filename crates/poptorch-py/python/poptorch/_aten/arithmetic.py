@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .numerics import bits_of, is_nan, promoted, with_sign_of, with_slope
+from .numerics import bits_of, is_nan, promoted, require_float, with_sign_of, with_slope
 from .table import expected, rule
 from .value import Operand, Value, full, op, scalar, where
 
@@ -70,6 +70,8 @@ def power(base: Operand, exponent: Operand) -> Value:
         return x | ~promoted(exponent)
     if isinstance(exponent, Value):
         return op("pow", x, promoted(exponent))
+    if exponent < 0 and not x.dtype.is_floating_point:
+        raise RuntimeError("Integers to negative integer powers are not allowed.")
     return raised(x, exponent)
 
 
@@ -100,6 +102,7 @@ def addcdiv(x: Value, first: Value, second: Value, *, value: float) -> Value:
 
 @rule("lerp", promote=3)
 def lerp(start: Value, end: Value, weight: Value) -> Value:
+    require_float(start, "lerp")
     # Going from the nearer end gives both ends exactly.
     is_near_start = abs(weight) < 0.5
     return where(is_near_start, start, end) + where(is_near_start, weight, weight - 1) * (end - start)
@@ -148,6 +151,7 @@ def trunc(x: Value) -> Value:
 def round_(x: Value, decimals: int = 0) -> Value:
     if decimals == 0:
         return _rounded("round", x)
+    require_float(x, "rounding to decimals")
     scale = 10.0 ** abs(decimals)
     return _rounded("round", x * scale) / scale if decimals > 0 else _rounded("round", x / scale) * scale
 
@@ -186,13 +190,14 @@ def frexp(x: Value) -> tuple[Value, Value]:
     least = round(math.log2(limits.tiny) + math.log2(limits.eps))
     exponent = where(is_plain, field - 1022 + is_subnormal.to(torch.int64) * least, 0)
     mantissa = op("bit_cast", bits_of(size) - (field - 1022) * 2**52, dtype=torch.float64)
-    mantissa = where(is_plain, with_sign_of(mantissa, x), wide).to(x.dtype)
-    return with_slope(mantissa, x, lambda: op("pow", x.like(2), -exponent.to(x.dtype))), exponent
+    mantissa = with_slope(with_sign_of(mantissa, x).to(x.dtype), x, lambda: op("pow", x.like(2), -exponent.to(x.dtype)))
+    return where(is_plain, mantissa, x), exponent
 
 
 @rule("nextafter", "prims::nextafter")
 def nextafter(x: Value, target: Value) -> Value:
     x, target = x.to(expected()[0]), target.detach().to(expected()[0])
+    require_float(x, "nextafter")
     start, bits = x.detach(), bits_of(x)
     least = op("bit_cast", bits.like(1), dtype=x.dtype)
     moved = op("bit_cast", where((start < target).eq(start > 0), bits + 1, bits - 1), dtype=x.dtype)

@@ -30,10 +30,9 @@ def _waiting_times(shape: Sequence[int]) -> Value:
 
 def _bits(shape: Sequence[int], count: int) -> Value:
     """Integers of which the lowest `count` bits, or more, are random."""
-    first, *others = [(_unit(shape) * 2**_BITS).to(torch.uint64) for _ in range(-(-min(count, 64) // _BITS))]
-    for other in others:
-        first = first * 2**_BITS + other
-    return first
+    span = 1 << _BITS
+    lowest = (_unit(shape) * span).to(torch.uint64)
+    return lowest if count <= _BITS else _bits(shape, min(count, 64) - _BITS) * span + lowest
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -25,6 +25,12 @@ def promoted(x: Operand) -> Value:
     return typed(x, working_type(expected()[0]))
 
 
+def require_float(x: Value, operator: str) -> None:
+    """For operators whose meta kernels let integers through, which their arithmetic would round to nonsense."""
+    if not x.dtype.is_floating_point:
+        raise RuntimeError(f"{operator} supports only floating point types, but got {x.dtype}")
+
+
 def is_nan(x: Value) -> Value:
     return x.ne(x)
 

@@ -162,6 +162,11 @@ def polygamma(order: int, x: Value) -> Value:
     return _applied(x, lambda x: _polygamma(order, x), lambda x, _: _polygamma(order + 1, x))
 
 
+@rule("polygamma_")
+def polygamma_in_place(x: Value, order: int) -> Value:
+    return polygamma(order, x)
+
+
 @rule("digamma", "prims::digamma")
 def digamma(x: Value) -> Value:
     return polygamma(0, x)

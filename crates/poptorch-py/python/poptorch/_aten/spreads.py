@@ -5,7 +5,7 @@ import math
 import torch
 
 from .arithmetic import raised
-from .numerics import flat_at_zero, promoted
+from .numerics import flat_at_zero, promoted, require_float
 from .reductions import Dims, axes_of
 from .table import rule
 from .value import Value, op, where
@@ -17,6 +17,7 @@ def _root(x: Value, degree: float = 2) -> Value:
 
 @rule("var_mean.correction", promote=1)
 def var_mean(x: Value, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
+    require_float(x, "a variance")
     axes = axes_of(x, dims)
     mean = x.mean(axes, keep=True)
     freedom = max(math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction), 0)
