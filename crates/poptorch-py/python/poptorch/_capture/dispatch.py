@@ -185,6 +185,9 @@ class Dispatcher(TorchDispatchMode):
             settings |= {"dtype": targets[0].dtype} if any(x.name == "dtype" for x in form._schema.arguments) else {}
         if not all(isinstance(target, torch.Tensor) for target in targets):
             raise Unsupported("cannot change a list of tensors; change each by itself")
+        # The dispatcher leaves out arguments that are at their defaults, which the other form may not have.
+        omitted = [each for each in operator.arguments[len(args) :] if not each.kwarg_only]
+        args = [*args, *(settings.pop(each.name, each.default_value) for each in omitted)]
         results = self._apply(operator_for(form), args, settings)
         for target, result in zip(targets, results if isinstance(results, tuple) else [results], strict=True):
             if operator.changes_layout or (operator.outs and target.shape != result.shape):
