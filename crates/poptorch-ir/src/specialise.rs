@@ -10,6 +10,7 @@ use poptorch_tensor::{Tensor, TensorType};
 use crate::calls::INLINED_ELEMENTS;
 use crate::emit::Emitter;
 use crate::node::Tensors;
+use crate::ops::Kind;
 use crate::segments::Pins;
 use crate::{Builder, Dim, Graph, GraphError, Input, NodeKind, Op, OpError, Rewriter, TensorId};
 
@@ -128,7 +129,9 @@ impl Builder {
                 .fold(0_usize, |sum, ty| sum.saturating_add(ty.shape.elements()))
         };
         let is_small = elements(&apart, &outputs) <= FOLDED_ELEMENTS;
-        if is_small && let Some(values) = constant_values(&apart, &outputs)? {
+        // Even a constant can have a gradient of its own.
+        let may_fold = is_small && !matches!(op.0, Kind::OwnGradient(_));
+        if may_fold && let Some(values) = constant_values(&apart, &outputs)? {
             return Ok(values.into_iter().map(|value| self.constant(value)).collect());
         }
         let types = outputs.iter().map(|&output| apart.ty(output).cloned());

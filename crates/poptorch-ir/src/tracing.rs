@@ -102,6 +102,10 @@ impl Builder {
             let gradient = custom.differentiate(self, input, (inputs, outputs), output_gradients);
             return gradient.map_err(|problem| self.blame(name, inputs, problem));
         }
+        if let NodeKind::Op(Op(Kind::OwnGradient(own))) = kind {
+            let gradient = own.differentiate(self, input, inputs, output_gradients);
+            return gradient.map_err(|problem| self.blame(name, inputs, problem));
+        }
         self.emit(name, inputs, |cx| match (kind, output_gradients) {
             (NodeKind::Op(op), [Some(dy), others @ ..]) if others.iter().all(Option::is_none) => {
                 op.gradient(cx, &Backward { inputs, input, y: outputs[0], dy: *dy })

@@ -1,4 +1,4 @@
-//! The ops inside a loop or a branch.
+//! The ops inside a loop, a branch or a recorded gradient.
 //!
 //! A body is built on the outer graph, so that it can use any tensor there, and is then cut out of it. Its inputs,
 //! state and constants stay outside, and reach it as operands.
@@ -187,7 +187,7 @@ impl Body {
         types: &[&TensorType],
         constants: &[Option<&Tensor>],
     ) -> Result<Graph, GraphError> {
-        let (mut g, mut given, mut made) = (Builder::new(), Vec::new(), Vec::new());
+        let (mut g, mut given) = (Builder::new(), Vec::new());
         g.graph.registry = registry.clone();
         for (number, ty) in types.iter().enumerate() {
             let input = g.input(&format!("argument{number}"), ty.dtype, ty.shape.iter().copied())?;
@@ -197,18 +197,24 @@ impl Body {
             let operands = find(&g, &[Value::Given(state), Value::Given(0)], &given, &[])?;
             given[state] = mix(&mut g, operands[0], operands[1])?;
         }
+        for (number, result) in self.add_to(&mut g, &given)?.into_iter().enumerate() {
+            g.output(&format!("result{number}"), result)?;
+        }
+        Ok(g.finish())
+    }
+
+    /// Adds its steps to `g`, on the arguments and captures that are `given`, and gives its results.
+    pub(super) fn add_to(&self, g: &mut Builder, given: &[TensorId]) -> Result<Vec<TensorId>, GraphError> {
+        let mut made = Vec::new();
         for Step { work, inputs, origin } in &self.steps {
-            let inputs = find(&g, inputs, &given, &made)?;
+            let inputs = find(g, inputs, given, &made)?;
             g.origin = Some(Arc::new(origin.clone()));
             made.extend(match work {
                 Work::Op(op) => g.apply_many(Op(op.clone()), &inputs)?.to_vec(),
                 Work::Primitive(primitive) => g.primitive(primitive.clone(), &inputs)?,
             });
         }
-        for (number, result) in find(&g, &self.results, &given, &made)?.into_iter().enumerate() {
-            g.output(&format!("result{number}"), result)?;
-        }
-        Ok(g.finish())
+        find(g, &self.results, given, &made)
     }
 }
 

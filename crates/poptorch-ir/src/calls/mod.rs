@@ -9,6 +9,7 @@ mod body;
 pub(crate) mod control;
 pub(crate) mod custom;
 pub(crate) mod host;
+pub(crate) mod own_gradient;
 mod registry;
 
 use poptorch_primitive::{Call, Primitive};
@@ -21,6 +22,7 @@ pub(crate) use body::{INLINED_ELEMENTS, mix};
 pub use custom::{Custom, CustomGradient, CustomOp};
 pub use registry::{OpVersion, Registry, VersionPolicy};
 
+use self::own_gradient::{OwnGradient, Rule};
 use crate::ops::{Kind, Routine};
 use crate::{Graph, Node, NodeKind, Op, TensorId};
 
@@ -66,14 +68,20 @@ impl Graph {
 
 impl Kind {
     fn has_effects(&self) -> bool {
-        matches!(self, Self::HostCall(_)) || self.nested().any(Self::has_effects)
+        match self {
+            Self::HostCall(_) => true,
+            // Those of its rule are the backward pass's.
+            Self::OwnGradient(_) => false,
+            _ => self.nested().any(Self::has_effects),
+        }
     }
 
-    /// The ops directly inside a loop or a conditional.
+    /// The ops directly inside a loop, a conditional or a recorded gradient.
     pub(crate) fn nested(&self) -> impl Iterator<Item = &Self> {
         let bodies = match self {
             Self::Loop(repeat) => [Some(&repeat.body), None],
             Self::If(choice) => [Some(&choice.then), Some(&choice.otherwise)],
+            Self::OwnGradient(OwnGradient { rule: Rule::Recorded(body), .. }) => [Some(body), None],
             _ => [None, None],
         };
         bodies.into_iter().flatten().flat_map(body::Body::ops)
@@ -83,6 +91,7 @@ impl Kind {
         let bodies = match self {
             Self::Loop(repeat) => [Some(&mut repeat.body), None],
             Self::If(choice) => [Some(&mut choice.then), Some(&mut choice.otherwise)],
+            Self::OwnGradient(OwnGradient { rule: Rule::Recorded(body), .. }) => [Some(body), None],
             _ => [None, None],
         };
         bodies.into_iter().flatten().flat_map(body::Body::ops_mut)

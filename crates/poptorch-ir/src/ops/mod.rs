@@ -55,7 +55,7 @@ pub(crate) use view::Detach;
 pub use view::ZeroSize;
 pub use weighted_loss::LossSettings;
 
-use crate::calls::{control, custom, host};
+use crate::calls::{control, custom, host, own_gradient};
 use crate::compose::{self, Composite};
 use crate::emit::Emitter;
 use crate::node::Tensors;
@@ -149,6 +149,7 @@ ops! {
     "non_max_suppression" routines::NonMaxSuppression,
     "nonzero" sort::Nonzero,
     "one_hot" patterns::OneHot,
+    "own_gradient" own_gradient::OwnGradient,
     "pad" index::Pad,
     "pad_with" image::PadWith,
     "pool" pool::Pool,

@@ -95,3 +95,33 @@ fn mistakes_are_named_and_leave_the_builder_sound() {
     g.graph().verify().unwrap();
     assert_eq!((g.graph().inputs().count(), g.graph().outputs().len()), (2, 1));
 }
+
+#[test]
+fn a_recorded_gradient_survives_the_text_form_and_specialisation() {
+    let mut g = Builder::new();
+    let [x, unused] = ["x", "unused"].map(|name| g.input(name, DType::F64, [2]).unwrap());
+    let fixed = g.constant(Tensor::new([2], &[7.0, 8.0]).unwrap());
+    let backward = |g: &mut Builder, dy: &[_]| {
+        let total = g.add(dy[0], dy[1])?;
+        Ok(vec![None, Some(g.mul(total, x)?)])
+    };
+    let y = g.with_gradient(&[unused, x], &[fixed, fixed], backward).unwrap();
+    let refused = g.without_gradient(&[x], &[fixed], "it is made up").unwrap();
+    g.output("y", y[1]).unwrap();
+    g.output("refused", refused[0]).unwrap();
+    let model = g.finish();
+    assert_round_trip(&model);
+
+    let mut g = Builder::from(model.to_string().parse::<Graph>().unwrap().specialise(&[]).unwrap());
+    let [x, unused] = ["x", "unused"].map(|name| g.graph().tensor(name).unwrap());
+    let outputs: Vec<_> = g.graph().outputs().map(|(_, output)| output).collect();
+    let message = g.pull_back(&[(outputs[1], x)], &[x]).unwrap_err().to_string();
+    assert!(message.contains("it is made up"), "{message}");
+    let slopes = g.pull_back(&[(outputs[0], x)], &[unused, x]).unwrap();
+    assert_eq!(slopes[0], None);
+    g.output("slope", slopes[1].unwrap()).unwrap();
+    let given = Tensor::new([2], &[2.0, 3.0]).unwrap();
+    let results = g.finish().evaluate(&[("x", given.clone()), ("unused", given)]).unwrap().outputs;
+    assert_eq!(results[0].1.values::<f64>().unwrap(), [7.0, 8.0]);
+    assert_eq!(results[2].1.values::<f64>().unwrap(), [4.0, 9.0]);
+}

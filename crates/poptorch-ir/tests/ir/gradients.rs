@@ -16,7 +16,7 @@ const WITHOUT_GRADIENT: &[&str] = &[
 ];
 
 /// The ops whose gradient is an error or the user's own, which the tests of calls check.
-const CALLS: [&str; 4] = ["loop", "if", "host_call", "custom"];
+const CALLS: [&str; 5] = ["loop", "if", "host_call", "custom", "own_gradient"];
 
 #[test]
 fn gradients_match_finite_differences() {

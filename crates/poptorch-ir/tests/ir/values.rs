@@ -13,7 +13,9 @@ fn every_op_has_a_case() {
     let calls = crate::calls::with_user_code();
     let with_code =
         calls.nodes().map(|(_, node)| node.kind().name()).filter(|name| ["custom", "host_call"].contains(name));
-    let covered: BTreeSet<_> = cases().map(|case| case.op().1.kind().name()).chain(with_code).collect();
+    let mut covered: BTreeSet<_> = cases().map(|case| case.op().1.kind().name()).chain(with_code).collect();
+    // The tests of calls check this one, whose results are its operands.
+    covered.insert("own_gradient");
     // A composite op has no rules of its own. Its results are checked through the ONNX ops that it serves.
     let with_rules = Op::names().filter(|name| Op::composite_names().all(|composite| composite != *name));
     assert_eq!(covered, with_rules.collect());

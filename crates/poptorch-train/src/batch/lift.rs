@@ -294,7 +294,7 @@ impl Lifter<'_> {
 }
 
 /// Ops whose insides are not looked at.
-const OPAQUE: &[&str] = &["custom", "host_call", "if", "loop", "routine"];
+const OPAQUE: &[&str] = &["custom", "host_call", "if", "loop", "own_gradient", "routine"];
 
 /// The slice `op` of `x`, without its bounds for `whole`, which may spell out the batch size.
 fn slice_across(g: &mut Builder, op: Typed, x: TensorId, whole: usize) -> Result<TensorId, GraphError> {
