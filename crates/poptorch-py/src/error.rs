@@ -8,9 +8,10 @@ use pyo3::prelude::*;
 pyo3::import_exception!(poptorch.poptorch_core, Error);
 pyo3::import_exception!(poptorch.poptorch_core, UnrecoverableError);
 
-/// `poptorch.Error`, with the message of `problem`.
+/// `poptorch.Error`, with the message of `problem`; or the exception of a host function, if that is its cause.
 pub(crate) fn error(problem: impl Display) -> PyErr {
-    Error::new_err(problem.to_string())
+    let message = problem.to_string();
+    crate::calls::raised_in(&message).unwrap_or_else(|| Error::new_err(message))
 }
 
 /// Turns the error of any of the crates into `poptorch.Error`.

@@ -11,6 +11,7 @@
 //! ```
 
 mod builder;
+mod calls;
 mod devices;
 mod error;
 mod host;
@@ -19,6 +20,7 @@ mod ops;
 mod optimizer;
 mod options;
 mod program;
+mod session;
 
 use pyo3::prelude::*;
 
@@ -26,10 +28,12 @@ use pyo3::prelude::*;
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     builder::register(module)?;
+    calls::register(module)?;
     devices::register(module)?;
     logging::register(module)?;
     optimizer::register(module)?;
     options::register(module)?;
     program::register(module)?;
+    session::register(module)?;
     Ok(())
 }

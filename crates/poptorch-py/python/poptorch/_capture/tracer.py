@@ -10,11 +10,14 @@ from .._active import ACTIVE
 from .._aten.value import Value, constant, with_gradient_of
 from .._core import Builder
 from ..poptorch_core import Error
+from . import subscript as subscript
 from .alias import Alias, Storage, View
 from .dispatch import Dispatcher
 from .functions import Interceptor
 from .layout import Layout
 from .origin import Origin, find_origin
+from .patches import patched
+from .region import Region
 from .traced import Traced
 
 _POPTORCH_TYPES = {torch.float64: torch.float32, torch.bfloat16: torch.float32}
@@ -32,7 +35,7 @@ class Tracer:
     """
 
     #: The step to a view through which no gradient flows.
-    detached = View(Value.detach, with_gradient_of)
+    detached = View(Value.detach, with_gradient_of, is_detached=True)
 
     def __init__(
         self,
@@ -51,6 +54,12 @@ class Tracer:
         #: The results of the operator whose rule is running.
         self.expected: tuple[Layout | None, ...] = ()
         self.losses: list[Value] = []
+        #: The innermost body of a loop, a branch or a backward that is being captured, or else the model.
+        self.region = Region()
+        #: The names of the open `NameScope`s.
+        self.scopes: list[str] = []
+        #: What the graph's host calls run, by name.
+        self.host_functions: dict[str, object] = {}
         #: The user's line, where Python's stack does not have it.
         self.given_location: tuple[str, int] | None = None
         self._layer_names, self._location_excludes = layer_names or {}, location_excludes
@@ -63,6 +72,7 @@ class Tracer:
     def tracing(self) -> Iterator[None]:
         """Raises one error for all the unsupported operators, at its end."""
         with ExitStack() as stack:
+            stack.enter_context(patched())
             stack.callback(ACTIVE.reset, ACTIVE.set(self))
             # Libraries look at this flag to leave out their checks of a tensor's elements.
             stack.enter_context(torch.compiler._compile_session_context())  # type: ignore[no-untyped-call]
@@ -108,8 +118,10 @@ class Tracer:
         if isinstance(tensor, Traced):
             if tensor.capture is not self._identity:
                 raise Error("a tensor that was made while another model was compiled has no values; make it again")
+            if tensor.alias.region.is_closed:
+                raise Error("a tensor that was made in a loop, a branch or a backward is used outside it; return it")
             return tensor.alias
-        if id(tensor) not in self._real:
+        if id(tensor) not in self._real or self._real[id(tensor)][1].region.is_closed:
             with self.paused():
                 self._adopt(tensor, constant(tensor.detach(), self.device_type(tensor.dtype)), _UNREGISTERED)
         return self._real[id(tensor)][1]
@@ -166,7 +178,8 @@ class Tracer:
 
     def begin_operator(self) -> None:
         """Gives the ops that are added next the user's line of source."""
-        self.builder.set_origin(*self.origin())
+        layer, location = self.origin()
+        self.builder.set_origin("/".join(filter(None, [*self.scopes, layer])) or None, location)
 
     def refuse(self, problem: str) -> None:
         """Notes an unsupported operator, and lets the capture go on."""
