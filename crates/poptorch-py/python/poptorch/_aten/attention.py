@@ -1,12 +1,11 @@
 """Scaled dot-product attention, and the fused forms of PyTorch's transformer layers."""
 
 import math
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 
+from .._capture.callers import running_frame
 from .._capture.functions import intercepts
 from .layer_operands import broadcast_shape, common_type, dropped, require, require_fit, require_floats, widened
 from .norms import layer_norm
@@ -132,8 +131,5 @@ def encoder_layer(x: Value, width: int, heads: int, *rest: Any) -> Value:
 @intercepts(torch.Tensor.all)
 def _all(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """`nn.Transformer` asks in Python whether a mask is causal, only as a hint. It is told no if that is not known."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name == "__torch_function__":
-        frame = frame.f_back
-    is_hint = frame is not None and frame.f_code.co_name == "_detect_is_causal_mask"
+    is_hint = running_frame("torch.nn.modules.transformer", "_detect_is_causal_mask") is not None
     return False if is_hint and value(x).known() is None else func(x, *args, **kwargs)

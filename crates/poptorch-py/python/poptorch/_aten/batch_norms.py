@@ -1,16 +1,14 @@
 """Batch and instance normalisation, which keep running statistics."""
 
 import math
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._active import tracer
+from .._capture.callers import batch_counter
 from .._capture.functions import intercepts
 from .layer_operands import along, require, require_floats, wanted, widened
 from .norms import group_norm, inverse_deviation, moments, per_channel, through_moments
@@ -47,10 +45,10 @@ def _normalised(
     if not is_training:
         return _by_running_statistics(x, parameters, running, epsilon), [None, None]
     vectors = [per_channel(x, *pair) for pair in zip([*parameters, *running], [1, 0, 0, 1], strict=True)]
-    is_cumulative = math.isnan(momentum)
-    y, *updated = ops("batch_norm_training", x, *vectors, epsilon=epsilon, momentum=1 if is_cumulative else momentum)
-    if is_cumulative:
-        share = 1 / value(_running_counter()).to(vectors[0].dtype)
+    counter = batch_counter() if math.isnan(momentum) else None
+    y, *updated = ops("batch_norm_training", x, *vectors, epsilon=epsilon, momentum=momentum if counter is None else 1)
+    if counter is not None:
+        share = 1 / value(counter).to(vectors[0].dtype)
         updated = [old + (new - old) * share for old, new in zip(vectors[2:], updated, strict=True)]
     return y, updated if x.numel else [None, None]
 
@@ -65,6 +63,8 @@ def _store(running: Sequence[Tensor | None], updated: Pair) -> None:
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None, *settings: Any
 ) -> Tensor:
+    if not x.numel():
+        return tensor(tracer().operand(x))
     y, updated = _normalised(tracer().operand(x), _operands(weight, bias), _operands(mean, variance), *settings[:3])
     _store([mean, variance], updated)
     return tensor(y)
@@ -154,32 +154,9 @@ def instance_norm(
     return tensor(y)
 
 
-# With `momentum=None` a module divides by its count of batches in Python, where the count is not known. It is told NaN,
-# and a momentum of NaN is then replaced by that division in the graph.
-
-
-def _cumulating_module() -> _BatchNorm | None:
-    """The batch norm with no momentum whose method is running, if there is one."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, torch.nn.Module):
-            return owner if isinstance(owner, _BatchNorm) and owner.momentum is None else None
-        frame = frame.f_back
-    return None
-
-
-def _running_counter() -> Tensor:
-    module = _cumulating_module()
-    if module is None or module.num_batches_tracked is None:
-        raise RuntimeError("the momentum of a batch norm must not be NaN")
-    return module.num_batches_tracked
-
-
 @intercepts(Tensor.__float__, Tensor.item)
 def _read_number(func: Any, x: Tensor) -> Any:
-    module = _cumulating_module()
-    if module is not None and x is module.num_batches_tracked:
+    if x is batch_counter():
         return math.nan
     elements = tracer().elements_of(value(x))
     with tracer().paused():

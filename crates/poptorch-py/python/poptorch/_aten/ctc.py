@@ -54,7 +54,7 @@ def _lengths(given: Lengths, batch: int, most: int, what: str) -> tuple[Value, i
     require(not lengths.dtype.is_floating_point, f"{what} must be integral")
     require(lengths.numel == batch, f"{what} must be of size batch_size")
     if not isinstance(given, Value):
-        require(0 <= min(given) and max(given) <= most, f"Expected {what} to be from 0 to {most}, but got {given}")
+        require(min(given) >= 0 and max(given) <= most, f"Expected {what} to be from 0 to {most}, but got {given}")
         return lengths, max(given)
     return op("gather", iota(most + 1), unwrapped(lengths.reshape([batch]), most + 1), axis=0), most
 
@@ -81,11 +81,15 @@ def _log_likelihood(x: Value, labels: Value, is_live: Value, counts: Value, blan
     may_skip = spaced.ne(concat([full([batch, 2], blank, torch.int64), spaced], 1).slice(1, 0, states))
     before = full([batch, 2], _IMPOSSIBLE, x.dtype)
     reached = where(iota(states).eq(0), x.like(0), _IMPOSSIBLE).expand([batch, states])
+    peaks = []
     for step in range(steps):
         shifted = concat([before, reached], 1)
         ways = reached, shifted.slice(1, 1, -1), where(may_skip, shifted.slice(1, 0, -2), _IMPOSSIBLE)
         following = concat([way.unsqueeze(0) for way in ways], 0).reduce("log_sum_exp", [0]) + emitted.select(0, step)
-        reached = where(is_live.select(0, step).unsqueeze(1), following, reached)
+        # Kept near zero, where floats are dense: the gradient is an exponential of their differences.
+        peaks.append(following.detach().reduce("max", [1], keep=True))
+        reached = where(is_live.select(0, step).unsqueeze(1), following - peaks[-1], reached)
+    shift = where(is_live.movedim(0, 1), concat(peaks, 1), 0).sum([1])
     # A path ends on the last label or on the blank after it.
     ends = counts.unsqueeze(1) * 2 + iota(2) + 1
-    return op("gather_elements", concat([before, reached], 1), ends, axis=1).reduce("log_sum_exp", [1])
+    return op("gather_elements", concat([before, reached], 1), ends, axis=1).reduce("log_sum_exp", [1]) + shift

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from .._active import tracer
+from .._capture.callers import running_frame
 from .._capture.functions import intercepts
 from .layer_operands import broadcast_shape, input_gradient, require, require_fit, working_type
 from .table import LOSSES, rule, tensor
@@ -120,17 +121,28 @@ for _forward in (mse_loss, huber_loss, smooth_l1_loss, soft_margin_loss, binary_
     with_backward(f"{_forward.__name__}_backward", _forward)
 
 #: These do some or all of their arithmetic in Python, so no operator's result is the loss.
-_WRITTEN_IN_PYTHON = """
-    huber_loss kl_div l1_loss linear_cross_entropy mse_loss multilabel_soft_margin_loss
-    triplet_margin_with_distance_loss
-"""
+_WRITTEN_IN_PYTHON = "huber_loss kl_div mse_loss multilabel_soft_margin_loss triplet_margin_with_distance_loss"
 
 
-@intercepts(*(getattr(functional, name) for name in _WRITTEN_IN_PYTHON.split() if hasattr(functional, name)))
+@intercepts(*(getattr(functional, name) for name in _WRITTEN_IN_PYTHON.split()))
 def _marked(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     result: torch.Tensor = func(*args, **kwargs)
     tracer().mark_loss(result)
     return result
+
+
+@intercepts(functional.l1_loss)
+def _l1_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """PyTorch forgets to hand its `weight` on."""
+    frame = running_frame(functional.__name__, "l1_loss")
+    weight = None if frame is None else frame.f_locals.get("weight")
+    return _marked(func, *args, **(kwargs if weight is None else kwargs | {"weight": weight}))
+
+
+@intercepts(getattr(functional, "linear_cross_entropy", None))
+def _linear_cross_entropy(func: Any, *args: Any, options: object = None, **kwargs: Any) -> torch.Tensor:
+    """Its options say only how eager PyTorch is to cut the work up."""
+    return _marked(func, *args, **kwargs)
 
 
 @intercepts(functional.gaussian_nll_loss)

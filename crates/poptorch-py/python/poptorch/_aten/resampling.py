@@ -14,6 +14,9 @@ from .value import Value, concat, constant, full, iota, op, pull_back
 
 Ints = Sequence[int]
 
+#: Up to this height plus width, PyTorch's nearest resize ignores the scale of an axis whose size stays or doubles.
+_SMALL_IMAGE = 128
+
 
 def _axes(x: Value, sizes: Ints, scales: Sequence[float | None]) -> list[tuple[int, int, float | None]]:
     """The old size, the new one and the given scale of each spatial axis."""
@@ -28,12 +31,13 @@ def _single(number: float) -> float:
 
 
 def _nearest(offset: float, x: Value, sizes: Ints, *scales: float | None) -> Value:
+    is_small = len(sizes) == 2 and sum(sizes) <= _SMALL_IMAGE
     for axis, (old, new, scale) in enumerate(_axes(x, sizes, scales), 2):
         # Which side of a boundary a position falls on depends on PyTorch's own rounding, which is not the builder's.
         step = _single(1 / scale if scale else old / new)
         picks = [min(math.floor(_single((at + offset) * step)), old - 1) for at in range(new)]
         is_repeat = new % old == 0 and picks == [at // (new // old) for at in range(new)]
-        if not is_repeat and not (offset == 0 and new in (old, 2 * old)):
+        if not is_repeat and not (is_small and offset == 0 and new in (old, 2 * old)):
             x = op("gather", x, constant(picks, torch.int64), axis=axis)
     return op("resize", x, sizes=sizes, interpolation="floor", alignment="origin")
 

@@ -1,5 +1,6 @@
 """The tensors that a model sees while it is captured."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from .._active import tracer
 from .alias import Alias
+from .callers import batch_counter
 
 
 class Traced(torch.Tensor):
@@ -57,7 +59,7 @@ class Traced(torch.Tensor):
             return convert(elements)
 
     def __float__(self) -> float:
-        return float(self._converted(float))
+        return math.nan if self is batch_counter() else float(self._converted(float))
 
     def __int__(self) -> int:
         return int(self._converted(int))
