@@ -11,12 +11,14 @@ use crate::{Attribute, OptimizerError};
 pub struct ParameterGroup {
     pub(crate) weights: Arc<[String]>,
     pub(crate) attributes: Attributes,
+    pub(crate) maximizes: bool,
 }
 
 impl ParameterGroup {
     /// The weights that have these names.
     pub fn new(weights: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { weights: weights.into_iter().map(Into::into).collect(), attributes: Attributes::default() }
+        let weights = weights.into_iter().map(Into::into).collect();
+        Self { weights, attributes: Attributes::default(), maximizes: false }
     }
 
     /// Sets attributes by PopTorch's names for them, such as `learningRate`.
@@ -52,6 +54,11 @@ impl ParameterGroup {
     /// Gives the group Nesterov's momentum, for SGD.
     pub fn nesterov(self) -> Self {
         self.with(Key::Nesterov, 1.0)
+    }
+
+    /// Makes the group's weights climb the loss: their gradients change sign before any weight decay is added.
+    pub fn maximize(self) -> Self {
+        Self { maximizes: true, ..self }
     }
 
     fn with(self, key: Key, value: impl Into<Attribute>) -> Self {

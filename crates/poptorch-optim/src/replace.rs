@@ -29,7 +29,9 @@ impl Optimizer {
         keep("the number of parameter groups", self.groups.len(), new.groups.len())?;
         self.keep_attributes(&new, None)?;
         for (number, (old_group, new_group)) in self.groups.iter().zip(&new.groups).enumerate() {
-            let kept = keep_weights(old_group, new_group).and_then(|()| self.keep_attributes(&new, Some(number)));
+            let kept = keep_weights(old_group, new_group)
+                .and_then(|()| keep("maximize", old_group.maximizes, new_group.maximizes))
+                .and_then(|()| self.keep_attributes(&new, Some(number)));
             kept.map_err(|problem| problem.in_group(number))?;
         }
         Ok(Self { defaults: new.defaults, groups: new.groups, ..self.clone() })

@@ -28,7 +28,8 @@ pub(crate) fn update(mut update: Update) -> Result<(), GraphError> {
     };
     if update.keeps(Moment::Third) {
         let (velocity, momentum) = (update.moment(Moment::Third)?, update.get(Key::Momentum)?);
-        change = update.set(&velocity, &velocity.value * momentum + change);
+        change = &velocity.value * &momentum + change;
+        update.set_velocity(&velocity, &change, &momentum);
     }
     update.finish(weight - if is_tensorflow { change } else { rate * change })
 }

@@ -40,6 +40,7 @@ impl Optimizer {
             let mut weights = group.weights.to_vec();
             weights.sort_unstable();
             settings.push((format!("group {number}"), weights.join(", ")));
+            settings.extend(group.maximizes.then(|| (format!("maximize in group {number}"), "true".into())));
             let attributes = group.attributes.iter();
             settings
                 .extend(attributes.map(|(key, value)| (format!("{} in group {number}", key.name()), compiled(value))));

@@ -33,9 +33,7 @@ fn with_velocity(update: &mut Update, weight: &Term, gradient: Term) -> Result<T
     }
     let (old, momentum) = (update.moment(Moment::First)?, update.get(Key::Momentum)?);
     let velocity = &old.value * &momentum + added;
-    // PyTorch leaves the velocity alone while the momentum is 0.
-    let may_pause = !update.attributes().get(Key::Momentum).is_constant();
-    update.set(&old, if may_pause { momentum.equal(0.0).select(&old.value, &velocity) } else { velocity.clone() });
+    update.set_velocity(&old, &velocity, &momentum);
     descend(update, weight, &gradient, &velocity)
 }
 

@@ -62,9 +62,11 @@ impl<'a, 'b> Update<'a, 'b> {
         self.read(self.tensor)
     }
 
-    /// The gradient, without the loss scale and clipped.
+    /// The gradient of what is to be minimised, without the loss scale and clipped.
     pub(crate) fn gradient(&mut self) -> Result<Term, GraphError> {
-        self.step.true_gradient(&mut self.operands, self.weight.cohort, self.gradient)
+        let gradient = self.step.true_gradient(&mut self.operands, self.weight.cohort, self.gradient)?;
+        let maximizes = self.weight.cohort.group.is_some_and(|group| self.optimizer().groups[group].maximizes);
+        Ok(if maximizes { gradient.neg() } else { gradient })
     }
 
     pub(crate) fn get(&mut self, key: Key) -> Result<Term, GraphError> {
@@ -103,6 +105,12 @@ impl<'a, 'b> Update<'a, 'b> {
     pub(crate) fn set(&mut self, moment: &OldMoment, value: Term) -> Term {
         self.moments.push((moment.state, value.clone()));
         value
+    }
+
+    /// Gives a velocity its new value. As in PyTorch, it is left alone while the `momentum` is 0.
+    pub(crate) fn set_velocity(&mut self, old: &OldMoment, velocity: &Term, momentum: &Term) {
+        let may_pause = !self.attributes().get(Key::Momentum).is_constant();
+        self.set(old, if may_pause { momentum.equal(0.0).select(&old.value, velocity) } else { velocity.clone() });
     }
 
     /// Scalars that depend on the number of steps taken. Given that and the `coefficients`, `compute` returns the new
