@@ -1,0 +1,1 @@
+"""Data loading: batches of the size that one call takes, prepared ahead of it if asked."""
