@@ -162,6 +162,7 @@ impl Compiled {
         outputs: Option<&'a mut impl Destination>,
         randomness: &Randomness,
     ) -> Result<(), Error> {
+        step.set_interrupt(io.interrupt());
         for feed in &self.inputs {
             match feed {
                 Feed::Caller(variable, name) => {

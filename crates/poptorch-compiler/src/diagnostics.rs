@@ -96,7 +96,7 @@ impl Diagnostics {
 /// What logs and dumps call a program.
 pub(crate) fn program_name(options: &Options, mode: Mode) -> &str {
     options.model_name().unwrap_or(match mode {
-        Mode::Inference => "inference",
+        Mode::Inference | Mode::InferenceWithUpdates => "inference",
         Mode::Evaluation => "evaluation",
         Mode::Training | Mode::TrainingWithOutputs => "training",
     })

@@ -27,7 +27,7 @@ pub enum Error {
     #[error("no buffer is listed as updatable; name each in the option `updatableNamedBuffers`")]
     NoNamedBuffers,
     #[error(
-        "training updates the buffer `{name}`, which replicas with different inputs cannot keep the same; \
+        "a step updates the buffer `{name}`, which replicas with different inputs cannot keep the same; \
          set `broadcast_buffers` to false to let each keep its own"
     )]
     BroadcastBuffers { name: String },

@@ -38,6 +38,7 @@ mod compiler;
 mod diagnostics;
 mod error;
 mod executable;
+mod handover;
 mod inspect;
 mod ipu;
 mod optimizer;

@@ -44,6 +44,8 @@ pub struct Session {
     pub(crate) ipu: Option<IpuLowering>,
     pub(crate) store: Store,
     pub(crate) inference: Task,
+    /// Absent if the model updates nothing, as `inference` then serves.
+    pub(crate) inference_with_updates: Option<Task>,
     pub(crate) evaluation: Option<Task>,
     pub(crate) training: Option<Task>,
     pub(crate) training_with_outputs: Option<Task>,
@@ -74,6 +76,7 @@ impl Session {
         let device = Device::open(&options)?;
         Ok(Self {
             inference: Task::new(Mode::Inference, &setting)?,
+            inference_with_updates: task_if(graph.updates().len() > 0, Mode::InferenceWithUpdates)?,
             evaluation: task_if(graph.loss().is_some(), Mode::Evaluation)?,
             training: task_if(optimizer.is_some(), Mode::Training)?,
             training_with_outputs: task_if(optimizer.is_some(), Mode::TrainingWithOutputs)?,
@@ -126,6 +129,16 @@ impl Session {
         self.read(&ready, io, outputs, |step| step.run(io.timestamps())).map(drop)
     }
 
+    /// As [`infer_into`](Self::infer_into), and each micro-batch also makes the model's own
+    /// [updates](crate::Builder::update), as of a counter. Dropouts and batch norms stay as in inference.
+    pub fn infer_and_update_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<(), Error> {
+        if self.inference_with_updates.is_none() {
+            return self.infer_into(io, outputs);
+        }
+        let ready = self.reading_program(Mode::InferenceWithUpdates, io)?;
+        self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run(io.timestamps())).map(drop)
+    }
+
     /// Computes the model's outputs and its loss as in inference, changing no state. This is the step for validation.
     pub fn evaluate(&self, io: &StepIo) -> Result<Evaluation, Error> {
         let mut outputs = Outputs::new();
@@ -162,7 +175,7 @@ impl Session {
     pub fn profile(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
         let (ready, outputs) = (self.program(mode, io)?, &mut Outputs::new());
         let earlier = ready.time.map(OpProfile::of_segments);
-        let times = match mode.trains() {
+        let times = match mode.changes_state() {
             true => {
                 self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run_timed(io.timestamps()))?
             }
@@ -236,8 +249,7 @@ impl Session {
 
     /// The program for inference or evaluation. No lock is held while it compiles, so other threads' steps go on.
     fn reading_program(&self, mode: Mode, io: &StepIo) -> Result<Ready, Error> {
-        let task =
-            if mode == Mode::Inference { &self.inference } else { self.evaluation.as_ref().ok_or(Error::NoLoss)? };
+        let task = self.task(mode).ok_or(Error::NoLoss)?;
         if let Some(program) = cached(&self.programs, task, io)? {
             return Ok(program.into());
         }
@@ -245,6 +257,7 @@ impl Session {
         let finder = Finder { task, paths, device, options, randomness, batching: &task.batching };
         let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
         sources.ready(&self.store, io, task.input_types(io)?, |store, types, graphs, start| {
+            task.check_buffer_updates(graphs, options)?;
             Compiled::new(task, types, graphs, store, &self.device, self.ipu.as_ref(), start)
         })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use poptorch_ir::{Role, State};
 
-use crate::{Error, GraphError, Tensor, TensorType, Weights};
+use crate::{DType, Error, GraphError, Tensor, TensorType, Weights};
 
 /// Tensors are only ever added at the end, so programs can know them by position.
 #[derive(Debug, Default)]
@@ -13,6 +13,8 @@ pub(crate) struct Store {
     tensors: IndexMap<String, (Role, Tensor)>,
     /// By position, the buffers of all replicas but the first, one after another.
     copies: BTreeMap<usize, Tensor>,
+    /// The types of the tensors that another store has taken, in whose places are scalars.
+    taken: BTreeMap<usize, TensorType>,
 }
 
 impl Store {
@@ -24,6 +26,27 @@ impl Store {
             Some((role, value)) if *role == state.role && *value.ty() == state.ty => {}
             Some(_) => return Err(GraphError::DuplicateName { name: state.name.clone() }.into()),
             None => _ = self.tensors.insert(state.name.clone(), (state.role, state.value()?)),
+        }
+        Ok(())
+    }
+
+    /// Moves all the tensors of `other` here, or none.
+    pub(crate) fn take_from(&mut self, other: &mut Self) -> Result<(), Error> {
+        for (name, (_, value)) in &other.tensors {
+            let Some((at, _, (_, own))) = self.tensors.get_full(name) else { continue };
+            let expected = self.taken.get(&at).unwrap_or(own.ty());
+            if expected != value.ty() {
+                let (expected, found) = (expected.clone().into(), value.ty().clone().into());
+                return Err(Error::WeightMismatch { name: name.clone(), expected, found });
+            }
+        }
+        self.taken.clear();
+        self.copies.clear();
+        let stand_in = Tensor::scalar(DType::U8, 0.0);
+        for (old, (name, (role, value))) in other.tensors.iter_mut().enumerate() {
+            other.taken.insert(old, value.ty().clone());
+            let (new, _) = self.tensors.insert_full(name.clone(), (*role, std::mem::replace(value, stand_in.clone())));
+            self.copies.extend(other.copies.remove(&old).map(|copies| (new, copies)));
         }
         Ok(())
     }

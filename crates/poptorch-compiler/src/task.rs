@@ -16,6 +16,8 @@ use crate::{Error, Fusion, Graph, GraphError, Input, Optimizer, Options, Returne
 pub enum Mode {
     /// Gives the outputs, as [`Session::infer`](crate::Session::infer) does.
     Inference,
+    /// Also changes buffers, as [`Session::infer_and_update_into`](crate::Session::infer_and_update_into) does.
+    InferenceWithUpdates,
     /// Gives the outputs and the loss, as [`Session::evaluate`](crate::Session::evaluate) does.
     Evaluation,
     /// Gives the loss and updates the weights, as [`Session::train`](crate::Session::train) does.
@@ -27,6 +29,10 @@ pub enum Mode {
 impl Mode {
     pub(crate) fn trains(self) -> bool {
         matches!(self, Self::Training | Self::TrainingWithOutputs)
+    }
+
+    pub(crate) fn changes_state(self) -> bool {
+        self.trains() || self == Self::InferenceWithUpdates
     }
 }
 
@@ -86,8 +92,11 @@ impl Task {
             outputs.iter().any(|output| matches!(output, (known, Source::Program(_)) if known == name))
         });
 
-        let mut pipeline =
-            setting.optimizer.filter(|_| mode.trains()).map_or_else(Pipeline::inference, Pipeline::training);
+        let mut pipeline = match setting.optimizer {
+            Some(optimizer) if mode.trains() => Pipeline::training(optimizer),
+            _ if mode.changes_state() => Pipeline::inference_with_updates(),
+            _ => Pipeline::inference(),
+        };
         if mode.trains() {
             let anchored = graph.outputs().filter_map(|(name, _)| Some((name, returns.anchored(name)?)));
             pipeline = anchored.fold(pipeline, |pipeline, (name, anchored)| pipeline.with_anchor(name, anchored));
@@ -216,9 +225,11 @@ fn graph_for(mode: Mode, Setting { model, returns, .. }: &Setting) -> Graph {
         graph.retain_outputs(|_| mode == Mode::TrainingWithOutputs);
         return graph;
     }
-    graph.clear_updates();
+    if !mode.changes_state() {
+        graph.clear_updates();
+    }
     graph.retain_outputs(|name| returns.anchored(name).is_none());
-    if mode == Mode::Inference {
+    if mode != Mode::Evaluation {
         graph.clear_loss();
         // An anchor on the way to the loss must not make inference ask for the labels.
         let outputs = model.outputs().filter(|(name, _)| !returns.is_anchor(name)).map(|(_, tensor)| tensor);

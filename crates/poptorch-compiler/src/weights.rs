@@ -67,7 +67,7 @@ pub(crate) fn check_named_buffers(model: &Graph, options: &Options) -> Result<()
     }
 }
 
-/// `graph`, which updates nothing, with the values in `store` for the weights that `options` make constant.
+/// `graph` with the values in `store` for the weights that `options` make constant, unless it updates them.
 pub(crate) fn with_constant_weights(graph: Graph, store: &Store, options: &Options) -> Result<Graph, GraphError> {
     if !options.constant_weights() {
         return Ok(graph);
@@ -76,7 +76,9 @@ pub(crate) fn with_constant_weights(graph: Graph, store: &Store, options: &Optio
     for (id, node) in graph.nodes() {
         match node.kind() {
             NodeKind::State(state)
-                if matches!(state.role, Role::Weight | Role::Buffer) && is_constant(&state.name, options) =>
+                if matches!(state.role, Role::Weight | Role::Buffer)
+                    && is_constant(&state.name, options)
+                    && graph.updates().all(|(updated, _)| graph.producer(updated) != id) =>
             {
                 let constant = rewriter.builder_for(id).constant(store.weight(&state.name)?.clone());
                 rewriter.replace(id, &[constant]);

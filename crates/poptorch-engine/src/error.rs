@@ -25,6 +25,8 @@ pub enum EngineError {
     NotExternal { index: usize },
     #[error(transparent)]
     Stream(#[from] Box<StreamError>),
+    #[error("the step was interrupted between two device iterations; those before have run")]
+    Interrupted,
     /// The compute sets before the one at fault have run, and none after it.
     #[error("`{label}`: {fault}")]
     Fault { label: String, fault: Fault },

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use poptorch_hostio::{Batching, Returned, Timestamps};
+use poptorch_hostio::{Batching, Interrupt, Returned, Timestamps};
 use poptorch_program::VariableId;
 
 use crate::run::Crew;
@@ -22,6 +22,7 @@ pub struct Iterations<'a> {
     update: Option<Step<'a>>,
     batching: &'a Batching,
     counter: Option<([Option<VariableId>; 2], [u64; 2])>,
+    interrupt: Option<Interrupt<'a>>,
 }
 
 /// Which of the two programs runs.
@@ -33,7 +34,7 @@ impl<'a> Iterations<'a> {
     #[inline]
     pub fn new(mut step: Step<'a>, update: Option<Step<'a>>, batching: &'a Batching) -> Self {
         step.workspace().streams.clear();
-        Self { step, update, batching, counter: None }
+        Self { step, update, batching, counter: None, interrupt: None }
     }
 
     /// Lends `buffer` to every micro-batch and update, which only read it.
@@ -86,6 +87,12 @@ impl<'a> Iterations<'a> {
         self.add(variable, Flow::Out(returned), buffer, chunks.map_err(Box::new)?)
     }
 
+    /// Lets `interrupt` end the step between two device iterations.
+    #[inline]
+    pub fn set_interrupt(&mut self, interrupt: Option<Interrupt<'a>>) {
+        self.interrupt = interrupt;
+    }
+
     /// Leaves out the update, so that what the micro-batches accumulate waits for a later one.
     pub fn without_update(mut self) -> Self {
         self.update = None;
@@ -135,7 +142,12 @@ impl<'a> Iterations<'a> {
         let update_team = self.update.as_ref().and_then(|update| update.executable.team.as_deref());
         let mut crew = Crew::new(executable.team.as_deref().or(update_team));
         let (streams, mut total) = (self.step.workspace().streams.len(), 0.0);
+        let mut is_between_iterations = false;
         for turn in batching.turns() {
+            if is_between_iterations && self.interrupt.is_some_and(|Interrupt(should_stop)| should_stop()) {
+                return Err(EngineError::Interrupted);
+            }
+            is_between_iterations = turn.ends_iteration;
             for at in 0..streams {
                 // SAFETY: `add` made the stream for this step and batching, from a buffer that `self` still borrows.
                 unsafe { self.step.workspace().streams[at].begin(&mut self.step, batching, turn, timestamps)? };

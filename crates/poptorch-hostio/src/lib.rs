@@ -42,7 +42,7 @@ pub use buffer::{Buffer, BufferMut};
 pub use destination::{Destination, OutputBuffers};
 pub use error::StreamError;
 pub use named::{Outputs, Weights};
-pub use step::StepIo;
+pub use step::{Interrupt, StepIo};
 pub use sum::add_elements;
 pub use synthetic::synthetic_input;
 pub use timestamps::{Timestamps, Transfer};

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use crate::table::Table;
 use crate::{Buffer, Timestamps};
 
@@ -11,6 +13,17 @@ const INLINE: usize = 8;
 pub struct StepIo<'a> {
     inputs: Table<'a, Buffer<'a>, INLINE>,
     timestamps: Option<&'a Timestamps>,
+    interrupt: Option<Interrupt<'a>>,
+}
+
+/// Says whether a step is to stop early.
+#[derive(Clone, Copy)]
+pub struct Interrupt<'a>(pub &'a (dyn Fn() -> bool + Sync));
+
+impl fmt::Debug for Interrupt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Interrupt")
+    }
 }
 
 impl<'a> StepIo<'a> {
@@ -34,6 +47,13 @@ impl<'a> StepIo<'a> {
         Self { timestamps: Some(timestamps), ..self }
     }
 
+    /// Has the step ask `should_stop` between its device iterations, on the caller's thread, and end in an error if so.
+    /// The iterations that have run stand.
+    #[must_use]
+    pub fn interrupted_by(self, should_stop: &'a (dyn Fn() -> bool + Sync)) -> Self {
+        Self { interrupt: Some(Interrupt(should_stop)), ..self }
+    }
+
     /// Gives the input `name`, in place of any that was given under that name before.
     #[inline]
     pub fn set(&mut self, name: &'a str, tensor: impl Into<Buffer<'a>>) {
@@ -55,6 +75,11 @@ impl<'a> StepIo<'a> {
     /// Where the step records its transfers, if it is [timed](Self::timed).
     pub fn timestamps(&self) -> Option<&'a Timestamps> {
         self.timestamps
+    }
+
+    /// What [may stop](Self::interrupted_by) the step.
+    pub fn interrupt(&self) -> Option<Interrupt<'a>> {
+        self.interrupt
     }
 }
 

@@ -46,7 +46,7 @@ pub(crate) struct TensorInfo {
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     /// An edge runs from a tensor's producer to each of its uses.
-    nodes: DiGraph<Node, TensorId>,
+    pub(crate) nodes: DiGraph<Node, TensorId>,
     pub(crate) tensors: Vec<TensorInfo>,
     pub(crate) outputs: Vec<(String, TensorId)>,
     pub(crate) loss: Option<TensorId>,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Builder, GraphError, Node};
+use crate::{Builder, Graph, GraphError, Node};
 
 impl Builder {
     /// Runs `build` in a scope, whose name leads the labels of the ops that it adds, as in `encoder/block1/fc`.
@@ -51,6 +51,15 @@ impl Builder {
 
     fn origin_mut(&mut self) -> &mut Origin {
         Arc::make_mut(self.origin.get_or_insert_default())
+    }
+}
+
+impl Graph {
+    /// Forgets which line of source each node came from.
+    pub fn clear_locations(&mut self) {
+        for origin in self.nodes.node_weights_mut().filter_map(|node| node.origin.as_mut()) {
+            Arc::make_mut(origin).location = None;
+        }
     }
 }
 

@@ -27,6 +27,8 @@ use crate::{Accumulation, Anchored, PassError};
 #[must_use]
 pub struct Pipeline {
     optimizer: Option<Optimizer>,
+    /// Whether a step without an optimizer makes the graph's own updates. One with an optimizer always does.
+    keeps_updates: bool,
     fuses: bool,
     precision: Precision,
     watcher: Watcher,
@@ -45,7 +47,12 @@ impl Pipeline {
     /// For a step that gives the graph's outputs, and its loss if it has one, and changes no state.
     pub fn inference() -> Self {
         let (precision, watcher) = Default::default();
-        Self { optimizer: None, fuses: true, precision, watcher, anchors: Vec::new() }
+        Self { optimizer: None, keeps_updates: false, fuses: true, precision, watcher, anchors: Vec::new() }
+    }
+
+    /// As [`inference`](Self::inference), but the step makes the updates that the graph itself gives its state.
+    pub fn inference_with_updates() -> Self {
+        Self { keeps_updates: true, ..Self::inference() }
     }
 
     /// For a step that also updates, by `optimizer`, every weight that the loss depends on.
@@ -137,7 +144,9 @@ impl Pipeline {
     pub fn forward(&self, model: &Graph) -> Result<Graph, PassError> {
         let mut graph = model.clone();
         if self.optimizer.is_none() {
-            graph.clear_updates();
+            if !self.keeps_updates {
+                graph.clear_updates();
+            }
             return Ok(pass!("remove_dead", remove_dead(&graph)));
         }
         graph = pass!("remove_dead", remove_dead(&self.precision.for_training(graph)?));

@@ -20,7 +20,9 @@ pub(crate) struct CacheEntry<'a> {
 impl<'a> CacheEntry<'a> {
     pub(crate) fn new(folder: &'a Path, task: &Task, types: &[TensorType], options: &'a Options) -> Self {
         let purpose = Purpose::new(task, types, options);
-        let path = folder.join(hash([RELEASE.as_bytes(), &purpose.to_json()]) + ".poptorch");
+        // A cached program would otherwise blame its faults on lines that have since moved.
+        let locations = format!("{:?}", Vec::from_iter(task.graph.nodes().filter_map(|(_, node)| node.location())));
+        let path = folder.join(hash([RELEASE.as_bytes(), &purpose.to_json(), locations.as_bytes()]) + ".poptorch");
         Self { folder, path, purpose, options }
     }
 

@@ -24,6 +24,7 @@ pub(super) struct Purpose {
 #[serde(remote = "Mode", rename_all = "snake_case")]
 enum ModeName {
     Inference,
+    InferenceWithUpdates,
     Evaluation,
     Training,
     TrainingWithOutputs,

@@ -30,7 +30,10 @@ impl Identity {
         // A custom op's gradient is compiled in, and its version is all that can be known of its code.
         facts.extend(graph.registry().op_versions().map(|op| (format!("custom op `{op}`"), "registered".into())));
         // The session has taken the weights' values, so those that are left are constants.
-        let (ops, constants) = graph.outline();
+        let mut unlocated = graph.clone();
+        // An executable stays valid when the model's source moves.
+        unlocated.clear_locations();
+        let (ops, constants) = unlocated.outline();
         facts.push(("the hash of the model's ops".into(), hash([ops.as_bytes()])));
         facts.push(("the hash of the model's constants".into(), hash(constants.iter().map(|value| value.bytes()))));
         Self(facts)

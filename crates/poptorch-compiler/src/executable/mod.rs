@@ -77,6 +77,7 @@ impl Session {
     pub(crate) fn task(&self, mode: Mode) -> Option<&Task> {
         match mode {
             Mode::Inference => Some(&self.inference),
+            Mode::InferenceWithUpdates => Some(self.inference_with_updates.as_ref().unwrap_or(&self.inference)),
             Mode::Evaluation => self.evaluation.as_ref(),
             Mode::Training => self.training.as_ref(),
             Mode::TrainingWithOutputs => self.training_with_outputs.as_ref(),

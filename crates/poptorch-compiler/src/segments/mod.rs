@@ -173,7 +173,7 @@ impl Finder<'_> {
             Ok::<_, Error>(value)
         })?;
         // Gradients need the whole forward pass, and the engine streams only the caller's inputs to micro-batches.
-        if self.task.mode.trains() || self.batching.micro_batches() > 1 || self.task.is_synthetic() {
+        if self.task.mode.changes_state() || self.batching.micro_batches() > 1 || self.task.is_synthetic() {
             return Ok(Ending::New { graph: segmented.whole.into(), takes: Vec::new() });
         }
         let Segment { graph, takes, .. } = segmented.last;
@@ -195,7 +195,7 @@ impl Finder<'_> {
 
     /// Refuses to find a training step's sizes beforehand if the step itself might come to others.
     fn check_training(&self, part: &Part, model: &Graph) -> Result<(), Error> {
-        if !self.task.mode.trains() {
+        if !self.task.mode.changes_state() {
             return Ok(());
         }
         if self.options.stochastic_rounding() {
