@@ -10,6 +10,14 @@ from ._data.accessor import AsynchronousDataAccessor as AsynchronousDataAccessor
 from ._data.loader import DataLoader as DataLoader
 from ._environment import ipuHardwareIsAvailable as ipuHardwareIsAvailable
 from ._environment import ipuHardwareVersion as ipuHardwareVersion
+from ._executor.executor import PoplarExecutor as PoplarExecutor
+from ._executor.hooks import registerPostCompileHook as registerPostCompileHook
+from ._executor.hooks import registerPreCompileHook as registerPreCompileHook
+from ._executor.parsers import ICustomArgParser as ICustomArgParser
+from ._executor.parsers import registerCustomArgParser as registerCustomArgParser
+from ._executor.wrappers import inferenceModel as inferenceModel
+from ._executor.wrappers import load as load
+from ._executor.wrappers import trainingModel as trainingModel
 from ._logging import setLogLevel as setLogLevel
 from ._placement.blocks import print as print
 from ._placement.strategies import ParallelPhasedExecution as ParallelPhasedExecution

@@ -1,0 +1,141 @@
+"""Runs a model once, on tensors without elements, to make its graph."""
+
+import threading
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from .. import _ops, _placement
+from .._aten.value import Value, op
+from .._capture.tracer import Tracer
+from .._core import Graph
+from ..options import Options
+from ..poptorch_core import Error
+from . import replica_groups
+from .arguments import Arguments
+from .batching import Batching
+from .memory import check_unshared
+from .model import Model
+from .restoring import restoring
+from .structure import Leaves, Structure
+
+# Two executors may share layers, which a capture changes for a while.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is settled when a model is first compiled, and holds for each later capture."""
+
+    model: Model
+    options: Options
+    #: The names of the parameters that are trained, or `None` for inference.
+    trained: Collection[str] | None
+    modes: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    #: Built from the graph's first outputs.
+    results: Structure
+    result_count: int
+    #: For each of the outputs that follow, the place of the input whose new value it is.
+    changed_inputs: dict[str, int]
+    #: The weights and buffers that a run changes.
+    changed_state: set[str]
+    #: Inputs of the graph that follow the caller's.
+    hidden_inputs: tuple[torch.Tensor, ...]
+
+
+def capture(recipe: Recipe, arguments: Arguments) -> Capture:
+    model, options, trained = recipe.model, recipe.options, recipe.trained or ()
+    batching, state = Batching.of(options), model.state()
+    shapes = [batching.micro_shape(name, shape) for name, _, shape in arguments.tensors]
+    *names, hidden_name = _distinct([*(name for name, _, _ in arguments.tensors), "replica"], state)
+    groups = {state[name]: numbers for name, numbers in replica_groups.groups_of(state, batching).items()}
+    layers = model.module.named_modules() if options._has_module_scopes else ()
+    tracer = Tracer(
+        is_training=recipe.trained is not None,
+        has_poptorch_types=True,
+        layer_names={id(layer): name for name, layer in layers},
+        location_excludes=options._location_excludes,
+    )
+    # The gradient of an input can be anchored.
+    anchored = {name for name, _, _ in options._anchors.values()}
+
+    with _ONE_AT_A_TIME, model.in_modes(recipe.modes), restoring(model.module), tracer.tracing():
+        olds = {name: tracer.state(name, tensor, is_trained=name in trained) for name, tensor in state.items()}
+        inputs = [
+            tracer.input(name, dtype, shape, varies=f"Gradient___{name}" in anchored)
+            for name, (_, dtype, _), shape in zip(names, arguments.tensors, shapes, strict=True)
+        ]
+        # `unsqueeze_` and its kin give a tensor another alias.
+        aliases = [tracer.alias_of(each) for each in inputs]
+        input_values = [tracer.read(each) for each in inputs]
+        args, kwargs = arguments.build(inputs)
+        with ExitStack() as stack:
+            if groups:
+                stack.enter_context(replica_groups.sliced(tracer, model.module, groups, hidden_name, options))
+            stack.enter_context(_placement.capturing(tracer, options))
+            returned = model.function(*args, **kwargs)
+
+        leaves = Leaves(merges_repeats=True)
+        results = leaves.describe("output", returned)
+        outputs = {name: tracer.read(tensor) for name, tensor in zip(*_named(leaves), strict=True)}
+        _ops.check_overlap(tracer, options, input_values, list(outputs.values()))
+        changed_inputs = {}
+        for at, (name, alias) in enumerate(zip(names, aliases, strict=True)):
+            if alias.storage.value is not alias.storage.first_value:
+                outputs[f"new {name}"], changed_inputs[f"new {name}"] = alias.storage.value, at
+        for name, value in outputs.items():
+            # A constant would be returned once, and not for each micro-batch.
+            tracer.builder.output(name, (value if value.varies else op("fork", value)).id)
+
+        news = {name: new for name, tensor in state.items() if (new := tracer.new_value(tensor)) is not None}
+        for name, new in news.items():
+            tracer.builder.update(olds[name].id, new.id)
+        losses = tracer.final_losses() if tracer.is_training else []
+        if len(losses) == 1:
+            tracer.builder.set_loss(_total(losses[0]).id)
+
+    if tracer.is_training:
+        _check_loss_count(len(losses))
+    changed = {*trained, *news}
+    check_unshared(state, changed, "make them one object, as in `a.weight = b.weight`, or clone one")
+    hidden = (replica_groups.replica_numbers(batching),) if groups else ()
+    return Capture(tracer.builder.finish(), results, len(leaves.found), changed_inputs, changed, hidden)
+
+
+def _named(leaves: Leaves) -> tuple[list[str], list[torch.Tensor]]:
+    return _distinct([leaf.name for leaf in leaves.found], ()), [leaf.tensor for leaf in leaves.found]
+
+
+def _distinct(names: list[str], taken: Collection[str]) -> list[str]:
+    """`names`, each with as many primes as make it unlike the others and those that are `taken`."""
+    found: dict[str, None] = {}
+    for name in names:
+        while name in found or name in taken:
+            name += "'"
+        found[name] = None
+    return list(found)
+
+
+def _total(loss: Value) -> Value:
+    """That whose gradient is the one that seeding `loss` with ones gives."""
+    return loss.to(torch.float32).sum() if loss.ndim else loss
+
+
+def _check_loss_count(count: int) -> None:
+    if count == 0:
+        raise Error(
+            "Couldn't find a loss in the model; have `forward` call one of PyTorch's losses, "
+            "or mark your own with `poptorch.identity_loss`"
+        )
+    if count > 1:
+        raise Error(
+            f"Multiple independent losses found in the model, {count} in all; "
+            "combine them, and mark the result with `poptorch.identity_loss`"
+        )

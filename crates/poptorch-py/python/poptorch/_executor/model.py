@@ -1,0 +1,75 @@
+"""The module or function that an executor wraps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as global_hooks
+
+from ..poptorch_core import Error
+from .arguments import Signature
+from .memory import check_dense
+
+
+class Model:
+    def __init__(self, given: Callable[..., Any]) -> None:
+        self.given = given
+        #: What is captured.
+        self.function = _shallow_copy(given) if isinstance(given, nn.Module) else given
+        owner = getattr(self.function, "__self__", None) if not isinstance(given, nn.Module) else self.function
+        #: Whose parameters and buffers are the weights. A plain function has none.
+        self.module = owner if isinstance(owner, nn.Module) else nn.Module()
+        self.signature = Signature(self.module.forward if isinstance(given, nn.Module) else given)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """The parameters and buffers. One that is tied is there once, under its first name."""
+        first: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, tensor in [*self.module.named_parameters(), *self.module.named_buffers()]:
+            first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
+
+    def names(self) -> dict[int, str]:
+        """The name in `state` for the `id` of each tensor."""
+        return {id(tensor): name for name, tensor in self.state().items()}
+
+    def modes(self) -> dict[str, bool]:
+        """Whether each layer is in training mode."""
+        return {name: layer.training for name, layer in self.module.named_modules()}
+
+    @contextmanager
+    def in_modes(self, modes: dict[str, bool]) -> Iterator[None]:
+        layers = [(layer, layer.training, modes.get(name)) for name, layer in self.module.named_modules()]
+        try:
+            for layer, now, wanted in layers:
+                layer.training = now if wanted is None else wanted
+            yield
+        finally:
+            for layer, now, _ in layers:
+                layer.training = now
+
+    def check_state(self) -> None:
+        """Refuses parameters and buffers that have no elements to copy."""
+        for name, tensor in self.state().items():
+            if nn.parameter.is_lazy(tensor):
+                raise Error(f"`{name}` belongs to a lazy module, and has no shape yet; call the model once in PyTorch")
+            check_dense(f"`{name}`", tensor)
+
+    def check_backward_hooks(self) -> None:
+        cure = "which a compiled backward pass cannot call; remove it, or use a `torch.autograd.Function`"
+        if global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks:
+            raise Error(f"all modules have been given a backward hook, {cure}")
+        for name, layer in self.module.named_modules():
+            if layer._backward_hooks or layer._backward_pre_hooks:
+                raise Error(f"the module `{name or type(layer).__name__}` has a backward hook, {cure}")
+        for name, tensor in self.module.named_parameters():
+            if tensor.requires_grad and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+                raise Error(f"the parameter `{name}` has a backward hook, {cure}")
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    # `copy.copy` goes through pickling's protocol, which a parametrized module refuses.
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module), _compiled_call_impl=None)
+    return duplicate

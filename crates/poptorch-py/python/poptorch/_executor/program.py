@@ -1,0 +1,138 @@
+"""A model that is compiled for one set of arguments."""
+
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .. import _core, _environment
+from .._logging import logger
+from ..options import Options
+from ..poptorch_core import Error
+from .arguments import Arguments
+from .batching import Batching
+from .capture import Recipe, capture
+from .memory import check_dense, check_unshared
+
+
+def _refuse_backward(*args: object, **kwargs: object) -> None:
+    raise Error(
+        "backward() cannot be called explicitly on an output of a compiled model: "
+        "a call of a `trainingModel` makes the backward pass and the update itself"
+    )
+
+
+# Attributes, not a subclass, so that an output is a plain tensor. The second keeps both out of its pickles.
+_OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": types.NoneType}
+
+
+class Program:
+    def __init__(
+        self,
+        recipe: Recipe,
+        arguments: Arguments,
+        options: _core.Options,
+        optimizer: _core.Optimizer | None,
+        executable: str | None = None,
+    ) -> None:
+        self.arguments = arguments
+        self._batching = Batching.of(recipe.options)
+        self._anchor_names = list(recipe.options._anchors)
+        self._warned: set[str] = set()
+        anchors = [
+            (f"anchor {short}", long, None if mode is None else (mode.name, period))
+            for short, (long, mode, period) in recipe.options._anchors.items()
+        ]
+        with _progress(recipe.options):
+            found = capture(recipe, arguments)
+            self._hidden_inputs, self._changed_inputs = found.hidden_inputs, list(found.changed_inputs.values())
+            self._build, self._result_count = found.results.build, found.result_count
+            self.session = _core.Session(
+                found.graph, options, optimizer, self._blanks(), list(found.changed_inputs), anchors, executable
+            )
+        #: The weights and buffers that a run changes.
+        self.changed_state = found.changed_state
+        #: Whether positional arguments can go to the session as they are.
+        self.is_direct = arguments.are_flat and not self._changed_inputs and not self._hidden_inputs
+        #: The anchors of its last run, or `None` before the first.
+        self.anchored: dict[str, torch.Tensor] | None = None
+        self._write_reports(recipe)
+
+    def prepare(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """The caller's tensors as the session takes them."""
+        names = [name for name, _, _ in self.arguments.tensors]
+        inputs = tuple(map(self._plain, names, tensors))
+        if self._changed_inputs:
+            changed = [names[at] for at in self._changed_inputs]
+            check_unshared(dict(zip(names, tensors, strict=True)), changed, "pass a clone")
+        return inputs + self._hidden_inputs
+
+    def finish(self, outputs: list[torch.Tensor], tensors: Sequence[torch.Tensor]) -> Any:
+        """What the model returns. The inputs that it changed are written back to the caller's `tensors`."""
+        count = self._result_count
+        self.anchored = {}
+        if len(outputs) > count:
+            for at, new in zip(self._changed_inputs, outputs[count:], strict=False):
+                with torch.inference_mode(tensors[at].is_inference()):
+                    tensors[at].detach().copy_(self._batching.as_input(new, tensors[at].shape))
+            self.anchored = dict(zip(self._anchor_names, outputs[count + len(self._changed_inputs) :], strict=True))
+        for output in outputs:
+            output.__dict__.update(_OUTPUT_ATTRIBUTES)
+        return self._build(outputs)
+
+    def _plain(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        check_dense(f"the input {name}", tensor)
+        if tensor.requires_grad:
+            self._warn_once(
+                f"the input {name} has requires_grad=True, but no gradient flows back to it; it is detached"
+            )
+        if tensor.requires_grad or type(tensor) is not torch.Tensor:
+            tensor = tensor.detach().as_subclass(torch.Tensor)
+        if not tensor.is_contiguous():
+            self._warn_once(f"the input {name} is not contiguous, so it is copied in each call")
+            tensor = tensor.contiguous()
+        return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+    def _blanks(self) -> list[torch.Tensor]:
+        """Inputs of the right types, whose elements are never read."""
+        given = [torch.empty(shape, dtype=dtype, device="cpu") for _, dtype, shape in self.arguments.tensors]
+        return [*given, *self._hidden_inputs]
+
+    def _write_reports(self, recipe: Recipe) -> None:
+        if path := _environment.export_file():
+            self.session.export(str(path))
+        if folder := recipe.options._profile_dir:
+            folder /= recipe.options.model_name or ("inference" if recipe.trained is None else "training")
+            reports = {"schedule.txt": self.session.schedule(self._blanks())}
+            try:
+                reports |= {"profile.txt": profile[1]} if (profile := self.session.ipu_profile()) else {}
+            except Error as problem:
+                logger.warning("no profile of the tiles is written: %s", problem)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                for name, text in reports.items():
+                    (folder / name).write_text(text, encoding="utf-8")
+            except OSError as problem:
+                raise Error(f"cannot write the profile: {problem}; give `enableProfiling` another folder") from None
+
+
+@contextmanager
+def _progress(options: Options) -> Iterator[None]:
+    """Compiling takes seconds at most, so one line on a terminal stands for the bar."""
+    message = "Graph compilation..."
+    terminal = sys.stderr if options._shows_progress and sys.stderr is not None and sys.stderr.isatty() else None
+    if terminal:
+        print(message, end="\r", file=terminal, flush=True)
+    try:
+        yield
+    finally:
+        if terminal:
+            print(" " * len(message), end="\r", file=terminal, flush=True)

@@ -1,0 +1,172 @@
+"""Keeps the module's tensors and the device's copies in step."""
+
+import threading
+import weakref
+from collections.abc import Collection, Iterable
+
+import torch
+
+from .._capture.tracer import _POPTORCH_TYPES
+from .._core import Session
+from ..poptorch_core import Error
+from . import watch
+from .memory import check_dense, unobserved
+from .model import Model
+
+_ALIVE: "weakref.WeakSet[Weights]" = weakref.WeakSet()
+_ALIVE_LOCK = threading.RLock()
+
+
+class Weights:
+    """The state of one compiled model. A module that is behind it keeps it alive, though the executor may be gone.
+
+    Nobody waits for another's lock while holding their own, unless their own is not ahead: that rules out deadlock.
+    """
+
+    def __init__(self, model: Model, session: Session, lock: threading.RLock) -> None:
+        #: The session that has the state now.
+        self.session = session
+        #: The names of what a run changes.
+        self.changed: set[str] = set()
+        #: Whether it has been trained since the module was last brought up to date.
+        self.is_ahead = False
+        #: The names of the tensors that it shares with a model which has been trained since.
+        self.stale: frozenset[str] = frozenset()
+        self._model, self._tensors, self._lock = model, model.state(), lock
+        self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self._types = {name: _POPTORCH_TYPES.get(each.dtype, each.dtype) for name, each in self._tensors.items()}
+        self._watched: list[torch.Tensor] = []
+        self._at_detaching: dict[str, torch.Tensor] = {}
+        with _ALIVE_LOCK:
+            _ALIVE.add(self)
+
+    def will_be_trained(self) -> None:
+        """Has the module, and the executors that share its tensors, fetch them when they next need them."""
+        self._follow_module()
+        self._watched = [self._tensors[name] for name in self.changed]
+        for tensor in self._watched:
+            watch.watch(tensor, self.fetch)
+        own = set(map(id, self._tensors.values()))
+        with _ALIVE_LOCK:
+            for other in _ALIVE:
+                if other is not self and (shared := [name for name, each in other._tensors.items() if id(each) in own]):
+                    other.stale = frozenset([*other.stale, *shared])
+        self.is_ahead = True
+
+    def fetch(self) -> bool:
+        """Copies what has been trained to the module, and says whether there was any."""
+        with self._lock:
+            was_ahead = self.is_ahead
+            try:
+                if was_ahead:
+                    self._read(self.changed)
+                    self.is_ahead = False
+            except Error:
+                # It would fail again at every touch of the module.
+                self.is_ahead = False
+                raise
+            finally:
+                for tensor in [] if self.is_ahead else self._watched:
+                    watch.release(tensor, self.fetch)
+            return was_ahead
+
+    def catch_up(self) -> None:
+        """Takes the tensors that another executor has trained."""
+        stale = self.stale
+        watch.bring_up_to_date([self._tensors[name] for name in stale])
+        with self._lock:
+            if self.stale:
+                self._write(stale)
+            with _ALIVE_LOCK:
+                # It is another object if they have been trained again meanwhile.
+                self.stale = frozenset() if self.stale is stale else self.stale
+
+    def to_host(self) -> None:
+        self.catch_up()
+        with self._lock:
+            self._follow_module()
+            self._read(self._tensors)
+            self.is_ahead = False
+            self.fetch()
+
+    def to_device(self, names: Collection[str] | None = None) -> None:
+        """Copies the tensors of these `names`, or all, as the module now has them."""
+        state, stale = self._model.state(), self.stale
+        chosen = list(self._tensors if names is None else names)
+        if names is None:
+            self.fetch()
+        watch.bring_up_to_date([state.get(name) for name in chosen])
+        with self._lock:
+            for name in chosen:
+                self._check_shape(name, state.get(name, self._tensors[name]))
+            self._follow_module()
+            self._write(chosen)
+            with _ALIVE_LOCK:
+                self.stale = stale.difference(chosen) if self.stale is stale else self.stale
+
+    def will_be_detached(self, *, is_trained: bool) -> None:
+        """Notes the module's tensors that lack something of the device's: a buffer's changes, or a float's low bits."""
+        self.fetch()
+        with unobserved():
+            tensors = {name: self._tensors[name].detach() for name in self.changed}
+            self._at_detaching = {
+                name: each.clone()
+                for name, each in tensors.items()
+                if not is_trained or each.dtype != self._types[name]
+            }
+
+    def was_attached(self) -> None:
+        """Copies all to the device, but for those that `will_be_detached` noted and that are still the same."""
+        state, noted = self._model.state(), self._at_detaching
+        watch.bring_up_to_date(state.values())
+        same = {name for name, old in noted.items() if name in state and torch.equal(state[name].detach(), old)}
+        self.to_device(self._tensors.keys() - same)
+        self._at_detaching = {}
+
+    def optimizer_state(self) -> dict[str, torch.Tensor]:
+        with self._lock, unobserved():
+            return self.session.optimizer_state()
+
+    def _follow_module(self) -> None:
+        """Takes up the tensors that have replaced others, as after `load_state_dict(assign=True)`."""
+        with unobserved():
+            fitting = {name: new for name, new in self._model.state().items() if new.shape == self._shapes.get(name)}
+        self._tensors = self._tensors | fitting
+
+    def _check_shape(self, name: str, tensor: torch.Tensor) -> None:
+        with unobserved():
+            check_dense(f"`{name}`", tensor)
+            if tensor.shape != self._shapes[name]:
+                shapes = f"{list(self._shapes[name])} to {list(tensor.shape)}"
+                raise Error(f"`{name}` has changed its shape from {shapes}; call `destroy()` before such a change")
+
+    def _read(self, names: Iterable[str]) -> None:
+        tensors = {name: self._tensors[name] for name in names}
+        with unobserved():
+            for name, tensor in tensors.items():
+                self._check_shape(name, tensor)
+            fits = {name for name, each in tensors.items() if each.dtype == self._types[name] and each.is_contiguous()}
+            self.session.read_weights({name: tensors[name] for name in fits})
+            # Autograd must know that what it may have saved has changed.
+            torch.autograd.graph.increment_version([tensors[name] for name in fits & self.changed])
+            for name in tensors.keys() - fits:
+                new = torch.empty(self._shapes[name], dtype=self._types[name], device="cpu")
+                self.session.read_weights({name: new})
+                # A `float64` that has not changed keeps the bits that the device never had.
+                if not torch.equal(new, tensors[name].detach().to(new.dtype)):
+                    with torch.inference_mode(tensors[name].is_inference()):
+                        tensors[name].detach().copy_(new)
+
+    def _write(self, names: Iterable[str]) -> None:
+        with unobserved():
+            tensors = {name: self._tensors[name].detach().to(self._types[name]).contiguous() for name in names}
+            self.session.write_weights(tensors)
+
+
+def fetch_all(first: Weights | None) -> None:
+    """Brings every module up to date, since a capture may read any tensor. `first` is the caller's own."""
+    with _ALIVE_LOCK:
+        alive = list(_ALIVE)
+    for weights in [first, *alive]:
+        if weights is not None and weights.is_ahead:
+            weights.fetch()
