@@ -14,7 +14,7 @@ from .table import decomposition, known, rule, tensor
 from .value import Value, concat, constant, full, op, where
 
 #: For each degree, the B-splines that are not zero in a cell, as coefficients from the highest power down.
-_SPLINES = {
+_SPLINES: dict[int, list[list[float]]] = {
     1: [[-1, 1], [1, 0]],
     2: [[1 / 2, -1, 1 / 2], [-1, 1, 1 / 2], [1 / 2, 0, 0]],
     3: [[-1 / 6, 1 / 2, -1 / 2, 1 / 6], [1 / 2, -1, 0, 2 / 3], [-1 / 2, 1 / 2, 1 / 2, 1 / 6], [1 / 6, 0, 0, 0]],
@@ -27,7 +27,9 @@ def _define_scatter(name: str) -> None:
         source: torch.Tensor, index: torch.Tensor, dim: int, out: torch.Tensor | None, size: int | None
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         operand = tracer().operand
-        result, winners = _scatter(name, operand(source), operand(index), dim, None if out is None else operand(out), size)
+        result, winners = _scatter(
+            name, operand(source), operand(index), dim, None if out is None else operand(out), size
+        )
         out = tensor(result) if out is None else tracer().write(out, result)
         return out if winners is None else (out, tensor(winners))
 

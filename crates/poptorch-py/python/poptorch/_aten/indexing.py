@@ -1,20 +1,35 @@
 """Operators that read and write by one tensor of indices, or by a mask."""
 
 import math
+from typing import Any
 
 import torch
 
-from .positions import Scatter, flat, from_start, gather, gather_elements, resized, to_elements, to_slices, with_axis
-from .table import expected, rule
+from .positions import (
+    Scatter,
+    check_integers,
+    flat,
+    from_start,
+    gather,
+    gather_elements,
+    resized,
+    to_elements,
+    to_slices,
+    with_axis,
+)
+from .table import decomposition, expected, rehearse, rule
 from .value import Value, concat, full, op, where
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
+
+rehearse("index_select", "gather", "take", "put", "scatter", "scatter_add", "scatter_reduce", "masked_scatter")
+rehearse("index_add", "index_copy", "index_fill")
 
 
 @rule("index_select")
 def index_select(x: Value, dim: int, index: Value) -> Value:
     table, axis = with_axis(x), x.axis(dim)
-    return gather(table, from_start(flat(index), table.shape[axis]), axis).reshape(expected()[1])
+    return gather(table, from_start(_vector(index), table.shape[axis]), axis).reshape(expected()[1])
 
 
 @rule("gather")
@@ -23,6 +38,14 @@ def gather_(x: Value, dim: int, index: Value, *, sparse_grad: bool) -> Value:
         return full(index.shape, 0, x.dtype)
     table, axis = with_axis(x), x.axis(dim)
     return gather_elements(table, from_start(with_axis(index), table.shape[axis]), axis).reshape(index.shape)
+
+
+@decomposition("take_along_dim", is_checked=False)
+def take_along_dim(x: torch.Tensor, index: torch.Tensor, dim: int | None) -> Any:
+    """PyTorch's own, which alone insists on `int64`."""
+    return torch.ops.aten.take_along_dim.default.decompose(
+        x, index.long() if index.dtype == torch.int32 else index, dim
+    )
 
 
 @rule("take")
@@ -74,12 +97,12 @@ def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
 def index_reduce(x: Value, dim: int, index: Value, source: Value, how: str, *, include_self: bool) -> Value:
     table, axis = with_axis(x), x.axis(dim)
     shape = resized(table.shape, axis, index.numel)
-    if index.ndim > 1 or with_axis(source).shape != shape or source.dtype != x.dtype:
+    if with_axis(source).shape != shape or source.dtype != x.dtype:
         raise RuntimeError(
-            f"a vector of {index.numel} indices needs a source of {x.dtype} and shape {list(shape)}, but the index has "
-            f"shape {list(index.shape)}, and the source is of {source.dtype} and shape {list(source.shape)}"
+            f"{index.numel} indices need a source of {x.dtype} and shape {list(shape)}, "
+            f"not one of {source.dtype} and shape {list(source.shape)}"
         )
-    places = to_slices(from_start(flat(index), table.shape[axis]), axis)
+    places = to_slices(from_start(_vector(index), table.shape[axis]), axis)
     return reduced(places, table, with_axis(source), how, include_self=include_self).reshape(x.shape)
 
 
@@ -131,3 +154,10 @@ def neutral(combine: str, dtype: torch.dtype) -> float:
     if dtype == torch.bool:
         return combine == "min"
     return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
+
+
+def _vector(index: Value) -> Value:
+    check_integers(index, "the index")
+    if index.ndim > 1:
+        raise IndexError(f"Index is supposed to be a vector, but has shape {list(index.shape)}")
+    return flat(index)

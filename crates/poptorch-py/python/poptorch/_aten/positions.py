@@ -17,7 +17,7 @@ def check_integers(index: Value, what: str) -> None:
 
 
 def from_start(index: Value, size: int) -> Value:
-    """`index`, for an operator that never counts from the end. The builder does, so a negative one goes out of range."""
+    """`index`, for an operator that never counts from the end, as the builder does: a negative one is out of range."""
     return where(index < 0, index - size, index)
 
 

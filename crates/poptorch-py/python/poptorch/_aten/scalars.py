@@ -42,6 +42,12 @@ def assert_scalar(condition: float, message: str) -> None:
         raise RuntimeError(message)
 
 
+@rule("sym_constrain_range", "sym_constrain_range_for_size", is_checked=False)
+def assert_range(number: int, *, min: int | None, max: int | None) -> None:
+    is_inside = (min is None or min <= number) and (max is None or number <= max)
+    assert_scalar(is_inside, f"Invalid value range for {number} between [{min}, {max}].")
+
+
 @rule("_assert_tensor_metadata", is_checked=False)
 def assert_metadata(
     x: Value, shape: Sequence[int] | None, _strides: Sequence[int] | None, dtype: torch.dtype | None

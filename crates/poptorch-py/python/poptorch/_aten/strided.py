@@ -25,6 +25,8 @@ def as_strided_scatter(
 ) -> torch.Tensor:
     if new.shape != tuple(size):
         raise RuntimeError(f"expected src to have a size equal to the slice of self: {list(new.shape)}, {list(size)}")
+    if tracer().operand(x).varies:
+        raise Unsupported("has a wrong gradient in PyTorch itself; assign to a slice or a view of a clone")
     # The offset counts from the start of the memory, so all of that is copied.
     alias = tracer().alias_of(x)
     whole = alias.storage.layout

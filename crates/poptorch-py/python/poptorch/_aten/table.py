@@ -38,6 +38,7 @@ class Entry:
 ENTRIES: dict[str, Entry] = {}
 INVERSES: dict[str, Callable[..., Value]] = {}
 BORROWED: set[str] = set()
+REHEARSED: set[str] = set()
 #: The operators whose results are marked as losses.
 LOSSES: set[str] = set()
 
@@ -64,6 +65,14 @@ def decomposition(*names: str, is_checked: bool = True) -> Callable[[F], F]:
 def borrow(*names: str) -> None:
     """Defines operators by the decompositions that PyTorch keeps for its own compilers."""
     BORROWED.update(names)
+
+
+def rehearse(*names: str) -> None:
+    """Has cheap operators checked by their kernels for the CPU, on zeros. All overloads of each name are.
+
+    Their meta kernels are Python that imports SymPy or Dynamo, which takes seconds.
+    """
+    REHEARSED.update(names)
 
 
 def inverse(*names: str) -> Callable[[F], F]:

@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
-from .table import decomposition, expected, inverse, rule
+from .._active import tracer
+from .table import decomposition, expected, inverse, known, rehearse, rule, value
 from .value import Value, concat, iota, op, with_gradient_of
 
 _RESHAPING_PRIMS = "prims::collapse_view", "prims::split_dim", "prims::squeeze", "prims::view_of"
+
+rehearse("cat", "stack", "slice_scatter", "select_scatter")
 
 
 @rule("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", *_RESHAPING_PRIMS)
@@ -26,22 +29,23 @@ def unview(new: Value, base: Value, *_: object) -> Value:
 @rule("view.dtype", "view_copy.dtype")
 def view_as_type(x: Value, _: torch.dtype) -> Value:
     dtype = expected()[0]
-    return x if dtype == x.dtype else op("bit_cast", x.detach(), dtype=dtype)
+    return x.detach() if dtype == x.dtype else op("bit_cast", x.detach(), dtype=dtype)
 
 
 @inverse("view.dtype")
 def unview_as_type(new: Value, base: Value, _: torch.dtype) -> Value:
-    return new if new.dtype == base.dtype else op("bit_cast", new.detach(), dtype=base.dtype)
+    return with_gradient_of(new if new.dtype == base.dtype else op("bit_cast", new.detach(), dtype=base.dtype), base)
 
 
-@rule("detach", "detach_copy")
-def detach(x: Value) -> Value:
+@decomposition("detach", is_checked=False)
+def detach(x: torch.Tensor) -> torch.Tensor:
+    alias = tracer().alias_of(x)
+    return tracer().tensor_for(alias.viewed(tracer().detached, alias.layout))
+
+
+@rule("detach_copy")
+def detach_copy(x: Value) -> Value:
     return x.detach()
-
-
-@inverse("detach")
-def write_unseen(new: Value, base: Value) -> Value:
-    return with_gradient_of(new, base)
 
 
 @rule("expand", "expand_copy")
@@ -151,6 +155,14 @@ def split_with_sizes(x: torch.Tensor, sizes: Sequence[int], dim: int) -> list[to
 def split(x: torch.Tensor, size: int, dim: int) -> list[torch.Tensor]:
     length = x.shape[dim]
     return [x.narrow(dim, start, min(size, length - start)) for start in range(0, max(length, 1), max(size, 1))]
+
+
+@decomposition("tensor_split.tensor_indices_or_sections", is_checked=False)
+def tensor_split(x: torch.Tensor, cuts: torch.Tensor, dim: int) -> list[torch.Tensor]:
+    elements = known(value(cuts), "the places to split at")
+    with tracer().paused():
+        numbers = elements.tolist()
+    return list(x.tensor_split(numbers, dim))
 
 
 @decomposition("unbind.int", "unbind_copy")

@@ -123,7 +123,8 @@ class Dispatcher(TorchDispatchMode):
         if not tracer.has_poptorch_types or operator.func.is_view or operator.func._schema.is_mutable:
             return []
         # The first operand is data, which may stay narrow where the indices may not.
-        indices_only = [*args[:1], *_map_tensors(widening(torch.int32), args[1:2]), *args[2:]]
+        at = next((at for at, each in enumerate(operator.arguments) if each.name == "index"), 1)
+        indices_only = [*args[:at], *_map_tensors(widening(torch.int32), args[at : at + 1]), *args[at + 1 :]]
         return [indices_only, *(_map_tensors(widening(narrow), args) for narrow in _WIDER)]
 
     def _layouts(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Layouts:

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
+from .._aten.table import REHEARSED
+
+#: Beyond this many elements, a rehearsal may cost more than the imports that it saves.
+_REHEARSED_ELEMENTS = 1 << 24
+
 
 class Layout(NamedTuple):
     """What a tensor says of itself. Strides decide only which operators give views."""
@@ -36,6 +41,9 @@ class Layout(NamedTuple):
         storage = torch.empty(self.extent, dtype=self.dtype, device="meta")
         return storage.as_strided(self.shape, self.strides, self.offset)
 
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.extent, dtype=self.dtype, device="cpu").as_strided(*self[1:])
+
 
 class _Number(NamedTuple):
     """Keeps 1, 1.0 and True apart in the cache."""
@@ -62,19 +70,27 @@ def results_of(
 # A model repeats its layers, and many meta kernels are slow Python.
 @lru_cache(maxsize=4096)
 def _run(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> tuple[Layout | None, ...]:
-    settings = {key: _thaw(arg) for key, arg in kwargs}
+    is_rehearsed = func._schema.name.removeprefix("aten::") in REHEARSED and _extent(args) <= _REHEARSED_ELEMENTS
+    make = Layout.zeros if is_rehearsed else Layout.on_meta_device
+    settings = {key: _thaw(arg, make) for key, arg in kwargs}
     if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
         settings["device"] = torch.device("meta")
     if "pin_memory" in settings:
         settings["pin_memory"] = None
-    results = func(*_thaw(args), **settings)
+    results = func(*_thaw(args, make), **settings)
     results = results if isinstance(results, list | tuple) else [results]
     return tuple(Layout.of(result) if isinstance(result, torch.Tensor) else None for result in results)
 
 
-def _thaw(arg: Any) -> Any:
+def _extent(arg: Any) -> int:
     if isinstance(arg, Layout):
-        return arg.on_meta_device()
+        return max(arg.extent, math.prod(arg.shape))
+    return sum(map(_extent, arg)) if isinstance(arg, tuple) else 0
+
+
+def _thaw(arg: Any, make: Callable[[Layout], torch.Tensor]) -> Any:
+    if isinstance(arg, Layout):
+        return make(arg)
     if isinstance(arg, _Number):
         return arg.value
-    return [_thaw(each) for each in arg] if isinstance(arg, tuple) else arg
+    return [_thaw(each, make) for each in arg] if isinstance(arg, tuple) else arg
