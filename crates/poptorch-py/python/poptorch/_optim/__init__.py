@@ -22,8 +22,10 @@ def describe(
 
     With `previous`, the result can replace that in a compiled program, or else this raises an error.
     """
-    described = translate(optimizer, names, options, previous)
+    described = translate(optimizer, names, previous)
     custody, history = custody_of(optimizer), described.history
+    if not options._relaxes_optimizer_checks:
+        custody.strays.check(optimizer, described.rule)
     if history.latest() is not optimizer:
         history.latest = weakref.ref(optimizer)
         # It returns to a program that has trained on under another optimizer, so the copy that it left with is stale.

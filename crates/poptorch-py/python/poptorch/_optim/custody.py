@@ -11,6 +11,7 @@ import torch
 from . import layouts
 from .layouts import Named
 from .rule import variables_of
+from .strays import Strays
 from .translate import Description
 
 _ATTRIBUTE = "_poptorch_custody"
@@ -41,6 +42,7 @@ class Custody:
         #: The latest copy under the device's names, if `optimizer.state` is no newer.
         self.named: Named | None = None
         self.loaded_hyperparameters: Named | None = None
+        self.strays = Strays()
 
     def move(self, optimizer: torch.optim.Optimizer, newest: Newest, named: Named | None = None) -> None:
         self.newest, self.named, self.loaded_hyperparameters = newest, named, None
@@ -67,7 +69,8 @@ class Custody:
         """The state for the device, which then has the newest. After an error it still waits."""
         if self.fetch is None or self.described is None:
             return None
-        given = layouts.read_by_parameter(optimizer, self.described) if self.named is None else self.named
+        # Only `optimizer.state` remembers a parameter that was frozen while the device trained.
+        given = layouts.read_by_parameter(optimizer, self.described) | (self.named or {})
         state = layouts.conform(given, self.fetch(), optimizer, self.described)
         self.move(optimizer, Newest.DEVICE)
         return state

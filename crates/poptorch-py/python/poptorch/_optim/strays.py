@@ -27,7 +27,7 @@ _SCHEDULING = frozenset(("step", "initial_lr", "max_lr", "min_lr", "max_momentum
 
 
 class Strays:
-    """Remembers the attributes that a model's optimizer came with, and warns once of each that turns up later."""
+    """Remembers the attributes that an optimizer came with, and warns once of each that turns up later."""
 
     def __init__(self) -> None:
         self._seen: dict[str, set[str]] = {}

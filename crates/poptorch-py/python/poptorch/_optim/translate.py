@@ -1,28 +1,24 @@
 """An optimizer object, read into the description that the compiler takes."""
 
 import dataclasses
-import operator
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .. import _core
 from ..poptorch_core import Error
 from .rule import Attribute, Group, Rule, attributes_of, device_rule, max_grad_norm, setting, state_types, variables_of
-from .strays import Strays
-
-if TYPE_CHECKING:
-    from ..options import Options
 
 #: A value, and whether it is compiled in.
 Number = tuple[float, bool]
 
+_DESTROY = "the model is already compiled, so call `destroy()` on it first"
+
 
 @dataclasses.dataclass(slots=True)
 class GroupDescription:
-    parameters: list[torch.Tensor]
-    #: The state names of those that are trained.
+    #: The state names of the parameters that are trained.
     weights: list[str]
     numbers: dict[str, Number]
 
@@ -31,7 +27,6 @@ class GroupDescription:
 class History:
     """What the descriptions that serve one compilation share."""
 
-    strays: Strays
     latest: "weakref.ref[torch.optim.Optimizer]"
 
 
@@ -51,9 +46,7 @@ class Description:
     history: History
 
 
-def translate(
-    optimizer: torch.optim.Optimizer, names: dict[int, str], options: "Options", previous: Description | None
-) -> Description:
+def translate(optimizer: torch.optim.Optimizer, names: dict[int, str], previous: Description | None) -> Description:
     rule = device_rule(optimizer)
     types = state_types(optimizer, rule)
     accumulates_in_half = types[0] is torch.float16
@@ -65,53 +58,50 @@ def translate(
     for number, group in enumerate(optimizer.param_groups):
         old = previous.groups[number] if previous else None
         numbers = {each.native_name: _number(optimizer, group, number, each, old) for each in attributes}
-        parameters = group["params"]
-        # Looking at a parameter could fetch it from the device, so those that are known are left alone.
-        if old and len(parameters) == len(old.parameters) and all(map(operator.is_, parameters, old.parameters)):
-            groups.append(GroupDescription(old.parameters, old.weights, numbers))
-        else:
-            groups.append(GroupDescription(list(parameters), _weights(parameters, number, names), numbers))
-        native_groups.append((groups[-1].weights, list(numbers.items()), bool(group.get("maximize"))))
+        weights = _weights(group["params"], number, names)
+        if old is not None and weights != old.weights and (changed := set(weights) ^ set(old.weights)):
+            raise Error(
+                f"whether parameter group {number} trains `{min(changed)}` cannot change, by its `params` or by "
+                f"`requires_grad`; {_DESTROY}"
+            )
+        groups.append(GroupDescription(weights, numbers))
+        native_groups.append((weights, list(numbers.items()), bool(group.get("maximize"))))
 
     loss_scaling = _loss_scaling(optimizer, previous)
     native = _core.Optimizer(rule.name, native_groups, loss_scaling, max_grad_norm(optimizer), types)
     if previous is None:
         trained = {weight for group in groups for weight in group.weights}
-        history = History(Strays(), weakref.ref(optimizer))
+        history = History(weakref.ref(optimizer))
     else:
         previous.native.check_replacement(native)
         trained, history = previous.trained, previous.history
-    if not options._relaxes_optimizer_checks:
-        history.strays.check(optimizer, rule)
     return Description(native, trained, accumulates_in_half, rule, groups, loss_scaling, names, history)
 
 
 def _check_structure(
     optimizer: torch.optim.Optimizer, rule: Rule, accumulates_in_half: bool, previous: Description
 ) -> None:
-    cure = "the model is already compiled, so call `destroy()` on it first"
     if accumulates_in_half and not previous.accumulates_in_half:
-        raise ValueError(f"the optimizer cannot switch to an accum_type of float16; {cure}")
+        raise ValueError(f"the optimizer cannot switch to an accum_type of float16; {_DESTROY}")
     if rule.name != previous.rule.name:
-        raise Error(f"the type of the optimizer cannot change from {previous.rule.name} to {rule.name}; {cure}")
+        raise Error(f"the type of the optimizer cannot change from {previous.rule.name} to {rule.name}; {_DESTROY}")
     if len(optimizer.param_groups) != len(previous.groups):
         counts = f"from {len(previous.groups)} to {len(optimizer.param_groups)}"
-        raise Error(f"the number of parameter groups cannot change {counts}; {cure}")
+        raise Error(f"the number of parameter groups cannot change {counts}; {_DESTROY}")
 
 
 def _weights(parameters: list[torch.Tensor], group_number: int, names: dict[int, str]) -> list[str]:
-    weights = []
-    for place, parameter in enumerate(parameters):
-        with torch._C.DisableTorchFunctionSubclass():
-            if not parameter.requires_grad:
-                continue
-        if id(parameter) not in names:
-            raise Error(
-                f"parameter {place} of the optimizer's group {group_number}, of shape {list(parameter.shape)}, is not "
-                "one of the model's; make the optimizer from the parameters of the module that is wrapped"
-            )
-        weights.append(names[id(parameter)])
-    return weights
+    # Looking at a parameter in the usual way would fetch it from the device.
+    with torch._C.DisableTorchFunctionSubclass():
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    try:
+        return [names[id(parameter)] for parameter in trainable]
+    except KeyError:
+        shape = next(list(parameter.shape) for parameter in trainable if id(parameter) not in names)
+        raise Error(
+            f"a parameter of shape {shape} in the optimizer's group {group_number} is not one of the model's; make the "
+            "optimizer from the parameters of the module that is wrapped"
+        ) from None
 
 
 def _number(
