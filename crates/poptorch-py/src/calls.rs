@@ -28,7 +28,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// Gives `registry` the custom ops that come with the package, unless it has them.
-pub(crate) fn add_own_ops(registry: &mut Registry) -> Result<(), GraphError> {
+fn add_own_ops(registry: &mut Registry) -> Result<(), GraphError> {
     if registry.op_versions().next().is_none() {
         registry.add_op(identities::Nop)?;
         registry.add_op(identities::Print)?;
@@ -123,8 +123,9 @@ impl<'a, 'py> Nesting<'a, 'py> {
     ) -> PyResult<Vec<Id>> {
         let nesting = Self { builder, raised: RefCell::default() };
         let mut g = std::mem::take(&mut builder.try_borrow_mut()?.0);
-        let outputs =
-            guarded(|| add(&mut g, &nesting).map_err(|problem| nesting.raised.take().unwrap_or(error(problem))));
+        let outputs = guarded(|| {
+            add(&mut g, &nesting).map_err(|problem| nesting.raised.take().unwrap_or_else(|| error(problem)))
+        });
         builder.try_borrow_mut()?.0 = g;
         outputs.map(wrapped)
     }

@@ -79,6 +79,18 @@ class Constant(Function):
         return reverse(dy, 2.0) + torch.tensor([1.0, 2, 3, 4])
 
 
+class AsksTheTensors(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(y)
+        ctx.wants_x = x.requires_grad
+        return x + y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * 2 if ctx.wants_x else None, dy * 3 if ctx.saved_tensors[0].requires_grad else None
+
+
 class NoBackward(Function):
     @staticmethod
     def forward(ctx, x):
@@ -109,6 +121,7 @@ CASES = {
     "an unused result": lambda x, y: (lambda results: results[4] * results[3])(Several.apply(x, y)),
     "a broadcast gradient": lambda x, y: Several.apply(x, y[0])[0],
     "a constant result": lambda x, y: Constant.apply(x) * y,
+    "requires_grad": lambda x, y: AsksTheTensors.apply(x * y, y * 2),
     "in place": change_a_view_in_place,
     "no gradient wanted": no_gradient_wanted,
     "checkpoint": lambda x, y: checkpoint(lambda a, b: reverse(a, 2.0) * b * y, x, b=y, use_reentrant=False),

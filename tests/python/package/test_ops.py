@@ -1,5 +1,6 @@
 """The functions that `poptorch` adds to PyTorch's, against eager PyTorch and plain loops."""
 
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -108,6 +109,39 @@ def test_follows_eager(function, is_trained):
         assert_like_eager(function, a.requires_grad_(is_trained), b.requires_grad_(is_trained))
 
 
+class Controlled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("trips", torch.zeros(()))
+
+    def trip(self, x):
+        self.trips += 1
+        return self.first(x).tanh()
+
+    def forward(self, x):
+        with torch.no_grad():
+            hidden = loop(3, self.second, [x])
+        hidden = loop(2, self.trip, hidden)
+        [y], at = poptorch.cond(x[0, 0] > 0, self.first, hidden, self.second, hidden), (x[0, 1] > 0).int()
+        return poptorch.identity_loss(poptorch.nop(y[:, at : at + 2]).square(), "mean")
+
+
+@pytest.mark.parametrize("is_simulated", [False, True])
+def test_loops_and_branches_train(is_simulated):
+    torch.manual_seed(0)
+    eager, x = Controlled(), torch.randn(3, 4)
+    model = copy.deepcopy(eager)
+    trainer = poptorch.trainingModel(model, poptorch.Options().useIpuModel(is_simulated))
+    for given in (x, -x):
+        loss = eager(given)
+        slopes = torch.autograd.grad(loss, list(eager.parameters()), materialize_grads=True)
+        for weight, slope in zip(eager.parameters(), slopes, strict=True):
+            weight.data -= 0.01 * slope
+        torch.testing.assert_close(trainer(given), loss.detach())
+    torch.testing.assert_close(dict(model.state_dict()), dict(eager.state_dict()))
+
+
 def test_a_loop_is_one_op_and_draws_afresh_in_each_trip():
     assert graph_of(lambda x: poptorch.for_loop(1000, torch.sin, [x]), [2]).count("sin") == 1
     start = [torch.zeros(8), torch.zeros(8)]
@@ -147,6 +181,7 @@ def too_many_proportions(x):
         (lambda x: poptorch.for_loop(2, abs, [1]), ValueError, "is not torch.tensor"),
         (lambda x: poptorch.for_loop(2, lambda a: a[1:], [x]), poptorch.Error, "must match"),
         (lambda x: poptorch.for_loop(2, lambda a: 1 / 0, [x]), ZeroDivisionError, "division"),
+        (lambda x: torch.while_loop(torch.any, abs, (x,)), poptorch.Error, "(?s)Unsupported ops found.*while_loop"),
         (leaks, poptorch.Error, "used outside it"),
         (lambda x: poptorch.cond(x > 0, abs, [x], abs, [x]), poptorch.Error, "has 2 elements"),
         (lambda x: poptorch.cond(x[0] > 0, abs, [x], lambda a: (a, a), [x]), poptorch.Error, "must match"),
@@ -241,16 +276,22 @@ def sort_on_host(x, scale):
     return {"sorted": torch.tensor(sorted(x.tolist())) * scale, "count": (x > 0).sum()}
 
 
-@pytest.mark.parametrize("wrapper", ["inferenceModel", "trainingModel"])
-def test_a_host_function_runs_in_each_call_and_its_exception_reaches_the_caller(wrapper):
+@pytest.mark.parametrize("wrap", [poptorch.inferenceModel, poptorch.trainingModel])
+def test_a_host_function_runs_in_each_call_and_its_exception_reaches_the_caller(wrap):
     torch.manual_seed(0)
     model, x = Hosted(sort_on_host), torch.tensor([3.0, -1, 2])
-    executor = getattr(poptorch, wrapper)(model)
+    executor = wrap(model)
     for given in (x, -x):
         expected = model(given).detach()
         torch.testing.assert_close(executor(given), expected)
         with pytest.raises(KeyError, match="too much"):
             executor(x * 100)
+
+
+def test_the_exception_of_a_replica_reaches_the_caller():
+    executor = poptorch.inferenceModel(Hosted(sort_on_host), poptorch.Options().replicationFactor(2))
+    with pytest.raises(KeyError, match="too much"):
+        executor(torch.tensor([1.0, 1, 1, 99, 99, 99]))
 
 
 def test_a_host_function_must_keep_its_shapes_and_has_no_gradient():

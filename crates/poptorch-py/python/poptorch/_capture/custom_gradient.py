@@ -64,7 +64,7 @@ class _Backward(Body):
     ) -> None:
         super().__init__(tracer().region)
         self._function, self._context, self._inputs, self._outputs = function, context, inputs, outputs
-        self._saved = [None if x is None else tracer().read(x).detach() for x in context.to_save]
+        self._saved = [None if x is None else tracer().read(x) for x in context.to_save]
         #: What it reads besides the saved tensors, which PyTorch would read as they are after the whole model.
         self._read: list[Storage] = []
         #: The positions of the outputs that have a gradient.

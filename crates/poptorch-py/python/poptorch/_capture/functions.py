@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from .._active import tracer
 from ..poptorch_core import Error
+from .callers import running_frame
+from .traced import Traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,6 +24,10 @@ class Interceptor(TorchFunctionMode):
         if "device" in kwargs:
             kwargs = kwargs | {"device": _on_host(kwargs["device"])}
         handler = _HANDLERS.get(func)
+        if handler is None and isinstance(func, torch._ops.HigherOrderOperator):
+            problem = f"{func} is not implemented; `poptorch.for_loop` and `poptorch.cond` are"
+            tracer().refuse(problem)
+            raise Error(problem)
         return func(*args, **kwargs) if handler is None else handler(func, *args, **kwargs)
 
 
@@ -45,12 +51,20 @@ def _on_host(device: Any) -> Any:
 
 @intercepts(_getter("device"))
 def _device(func: Any, x: torch.Tensor) -> Any:
-    return _IPU if tracer().has_poptorch_types else func(x)
+    # A packed sequence insists that its batch sizes, which are constants, are on the host.
+    is_packing = running_frame("torch.nn.utils.rnn", "_packed_sequence_init_args") is not None
+    return _IPU if tracer().has_poptorch_types and not is_packing else func(x)
 
 
 @intercepts(_getter("is_ipu"))
 def _is_ipu(_: Any, x: torch.Tensor) -> bool:
     return tracer().has_poptorch_types
+
+
+@intercepts(_getter("requires_grad"))
+def _requires_grad(func: Any, x: torch.Tensor) -> bool:
+    """A `Function` may go by this to leave a gradient out."""
+    return bool(func(x)) or (isinstance(x, Traced) and tracer().read(x).varies)
 
 
 @intercepts(torch.Tensor.to)

@@ -28,7 +28,7 @@ def patched() -> Iterator[None]:
             for module, name, replacement in replacements:
                 _originals[name] = getattr(module, name)
                 setattr(module, name, replacement)
-            FunctionMeta.__getattribute__ = _look_up  # type: ignore[method-assign, assignment]
+            FunctionMeta.__getattribute__ = _look_up  # type: ignore[method-assign]
         _captures += 1
     try:
         yield

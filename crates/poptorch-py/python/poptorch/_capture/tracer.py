@@ -58,8 +58,8 @@ class Tracer:
         self.region = Region()
         #: The names of the open `NameScope`s.
         self.scopes: list[str] = []
-        #: What the graph's host calls run, by name.
-        self.host_functions: dict[str, object] = {}
+        #: The names that host calls have taken.
+        self.host_functions: set[str] = set()
         #: The user's line, where Python's stack does not have it.
         self.given_location: tuple[str, int] | None = None
         self._layer_names, self._location_excludes = layer_names or {}, location_excludes

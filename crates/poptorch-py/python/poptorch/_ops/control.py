@@ -147,7 +147,7 @@ def _call(function: str, body: Callable[..., Any], arguments: list[Value]) -> li
     return [active.operand(x) for x in _results(function, body(*map(active.wrap, arguments)))]
 
 
-def _results(function: str, returned: object) -> list[torch.Tensor]:
+def _results(function: str, returned: Any) -> list[torch.Tensor]:
     results = list(returned) if isinstance(returned, list | tuple) else [] if returned is None else [returned]
     for each in results:
         if not isinstance(each, torch.Tensor):

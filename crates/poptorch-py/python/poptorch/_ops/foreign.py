@@ -1,6 +1,6 @@
 """Code that the compiler does not look into: Python functions, and the ops of its registry."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -43,7 +43,7 @@ class CPU:
 
         active.begin_operator()
         name = next(each for each in _names(self._ID) if each not in active.host_functions)
-        active.host_functions[name] = call
+        active.host_functions.add(name)
         ids = iter(_core.host_call(active.builder, name, call, [x.id for x in values.values()], call.types))
         varies = any(x.varies for x in values.values())
         outputs = [active.wrap(Value(next(ids), varies)) if isinstance(x, torch.Tensor) else x for x in results]
@@ -89,7 +89,7 @@ def _types(leaves: list[Any]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
     return [(x.dtype, tuple(x.shape)) for x in leaves if isinstance(x, torch.Tensor)]
 
 
-def _names(name: str) -> Any:
+def _names(name: str) -> Iterator[str]:
     yield name
     yield from (f"{name} ({number})" for number in count(2))
 

@@ -90,7 +90,7 @@ def describe(module: object) -> str:
         return prefix + repr(module)
     lines = module.extra_repr().splitlines() + [f"({key}): {describe(each)}" for key, each in module._modules.items()]
     inside = textwrap.indent("\n".join(lines), "  ")
-    return f"{prefix}{module._get_name()}(\n{inside}\n)"
+    return f"{prefix}{type(module).__name__}(\n{inside}\n)"
 
 
 def print(*objects: object, **settings: Any) -> None:
