@@ -49,7 +49,7 @@ BY_FLOAT64 = "only with PyTorch's result in float64"
 # Their elements are drawn, or are whatever was in memory, so only types and shapes can agree. Other tests check laws.
 UNPREDICTABLE = re.compile(
     r".*(dropout.*|empty.*|rrelu|fractional_max_pool.d)|rand.*|bernoulli|cauchy|exponential|geometric|log_normal"
-    r"|multinomial|normal|uniform"
+    r"|multinomial|normal|uniform|.*multi_head_attention_forward"
 )
 
 

@@ -1,6 +1,7 @@
 """PyTorch's layers against eager PyTorch: results, gradients and updated statistics."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -140,6 +141,34 @@ def test_sequences_of_known_lengths_are_packed(layer):
     assert_module_like_eager(layer, floats(3, 4, 3), call=call)
 
 
+class Tagger(nn.Module):
+    """Its layers look at a tensor's device, at a buffer's value and at a weight that a hook makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.norm = nn.LSTM(3, 4), nn.BatchNorm1d(4, momentum=None)
+        self.head = nn.utils.weight_norm(nn.Linear(4, 2))
+
+    def forward(self, x, labels):
+        packed, _ = self.recurrent(rnn.pack_padded_sequence(x, [3, 2]))
+        return F.cross_entropy(self.head(self.norm(packed.data)), labels)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_such_layers_train_in_a_wrapped_model():
+    model, twin = Tagger(), Tagger()
+    twin.load_state_dict(model.state_dict())
+    step = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1)
+    for _ in range(3):
+        batch = torch.randn(3, 2, 3), torch.randint(2, [5])
+        optimizer.zero_grad()
+        (loss := twin(*batch)).backward()
+        optimizer.step()
+        torch.testing.assert_close(step(*batch), loss, **CLOSE)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
+
+
 def test_sequences_of_unknown_lengths_are_refused():
     with pytest.raises(poptorch.Error, match="needs the lengths of packed sequences when the model is compiled"):
         run_compiled(lambda x, n: rnn.pack_padded_sequence(x, n).data, [floats(4, 2, 3), torch.tensor([4, 2])])
@@ -208,6 +237,12 @@ def test_a_fractional_pool_follows_its_samples(rank):
         return pool(x, 2, output_size=3, return_indices=True, _random_samples=samples)
 
     assert_like_eager(function, floats(2, 2, *[7, 9, 6][:rank]), samples)
+
+
+def test_a_reflected_grid_keeps_a_point_just_before_a_pixel_in_its_cell():
+    grid = torch.tensor([[[[-0.769230842590332, 0.1]]]], requires_grad=True)
+    sample = partial(F.grid_sample, padding_mode="reflection", align_corners=False)
+    assert_like_eager(sample, floats(1, 1, 2, 13), grid, **CLOSE)
 
 
 def _convolution(dy, x, w, is_transposed):

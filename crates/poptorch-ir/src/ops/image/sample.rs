@@ -99,9 +99,10 @@ impl GridSample {
             let passed = g.mul(turns, period)?;
             at = g.sub(at, passed)?;
             if is_mirrored {
-                let from_end = affine(g, at, 1.0, -start - length)?;
-                let distance = g.abs(from_end)?;
-                at = affine(g, distance, -1.0, start + length)?;
+                // A place inside is left as it is: rounded onto a pixel, it would get the next cell's gradient.
+                let end = g.number(start + length, at);
+                let (is_beyond, mirrored) = (g.less(end, at)?, affine(g, at, -1.0, 2.0 * (start + length))?);
+                at = g.select(is_beyond, mirrored, at)?;
             }
         }
         clamped(g, at, 0.0, size as f64 - 1.0)
