@@ -64,7 +64,9 @@ def test_default_options_and_the_process_rank(monkeypatch):
 def test_the_profile_folder(monkeypatch):
     assert Options()._profile_dir is None
     assert Options().enableProfiling()._profile_dir == Path(".")
-    assert Options().enableProfiling("mine")._profile_dir == Path("mine")
+    options = Options().enableProfiling("mine")
+    options._Popart.setEngineOptions({"opt.useAutoloader": "true"})
+    assert options._profile_dir == Path("mine")
     monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.all": "true", "autoReport.directory": "theirs"}')
     assert Options()._profile_dir == Options().enableProfiling("mine")._profile_dir == Path("theirs")
     monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.all": false}')
@@ -108,7 +110,7 @@ def test_the_log_level_governs_both_languages(restore_log_level, capfd):
 
 
 SCRIPT = """
-import logging, poptorch
+import logging, poptorch, torch
 
 class Worker:
     def work(self, x):
@@ -120,6 +122,8 @@ worker = Worker()
 channel = poptorch.profiling.Channel("mine").instrument(worker, "work")
 with channel.tracepoint("both"):
     assert [worker.work(1), worker.work(2)] == [1, 2]
+poptorch.setLogLevel("WARN")
+poptorch.inferenceModel(torch.nn.Identity())(torch.ones(1))
 """
 
 
@@ -135,9 +139,10 @@ def test_a_process_writes_its_log_and_its_timeline(tmp_path):
     assert log.count("[poptorch::python] [info] from Python") == log.count("[poptorch::rust] [info] opened") == 2
 
     [trace] = (tmp_path / "traces").iterdir()
-    first, second, both = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
+    first, second, both, *executor = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
     assert [first["name"], second["name"], both["name"]] == ["mine.work", "mine.work", "mine.both"]
     assert both["ts"] <= first["ts"] <= second["ts"]
+    assert [event["name"] for event in executor] == ["poptorch.compile", "poptorch.call"]
 
 
 @pytest.mark.parametrize(("name", "value"), [("POPTORCH_LOG_LEVEL", "LOUD"), ("POPTORCH_LOG_DEST", "missing/log")])

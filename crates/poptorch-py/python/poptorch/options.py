@@ -227,8 +227,8 @@ class Options(Group):
 
     def enableProfiling(self, profile_dir: str | os.PathLike[str] | None = None) -> Self:
         """Writes each model's profile into a folder of the model's name, under this one or the current one."""
-        flags = {"autoReport.all": "true", "autoReport.directory": _optional_path(profile_dir, "profile_dir") or "."}
-        return self._set(engineOptions={**self._state.table.get("engineOptions", {}), **flags})
+        self._state.editable().profile_dir = _optional_path(profile_dir, "profile_dir") or "."
+        return self
 
     def modelName(self, name: str) -> Self:
         """Names the model in logs, dumps and profiles, in place of "inference" or "training"."""
@@ -337,7 +337,7 @@ class Options(Group):
 
     @property
     def _profile_dir(self) -> Path | None:
-        return native.profile_dir(self._state.table)
+        return native.profile_dir(self._state)
 
     _logs_cycle_count = Setting(False, bool, native.CYCLE_COUNTER)
     _io_tiles = Setting(0, int, "numIOTiles")

@@ -1,5 +1,6 @@
 """A model that is compiled for one set of arguments."""
 
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -110,7 +111,9 @@ class Program:
         if path := _environment.export_file():
             self.session.export(str(path))
         if folder := recipe.options._profile_dir:
-            folder /= recipe.options.model_name or ("inference" if recipe.trained is None else "training")
+            model_name = recipe.options.model_name or ("inference" if recipe.trained is None else "training")
+            # A name such as "/models/bert" or ".." must not lead out of the folder.
+            folder /= re.sub(r"^\.|[^\w.-]", "_", model_name)
             reports = {"schedule.txt": self.session.schedule(self._blanks())}
             try:
                 reports |= {"profile.txt": profile[1]} if (profile := self.session.ipu_profile()) else {}

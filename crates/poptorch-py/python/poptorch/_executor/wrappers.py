@@ -62,7 +62,7 @@ def load(filename: saving.Filename, edit_opts_fn: Callable[[Options], object] | 
         raise AssertionError(f"{path} was made with export_model=False; wrap the model, and call `loadExecutable`")
     options = saved.options.clone()
     if options.connection_type == ConnectionType.Never:
-        options.connectionType(ConnectionType.Always)
+        options._set(connection_type=None, ipu_version=None)
     if edit_opts_fn is not None:
         edit_opts_fn(options)
     executor = (

@@ -14,7 +14,7 @@ import torch
 from .. import _core, _environment
 from .._logging import logger
 from ..poptorch_core import Error
-from .state import forward
+from .state import State, forward
 
 CYCLE_COUNTER = "instrumentWithHardwareCycleCounter"
 
@@ -99,9 +99,10 @@ def native_options(given: Mapping[str, Any], is_training: bool) -> _core.Options
     return native
 
 
-def profile_dir(table: Mapping[str, Any]) -> Path | None:
-    """The folder for profiles, if any are asked for."""
-    flags = _engine_flags(table)
+def profile_dir(state: State) -> Path | None:
+    """The folder for profiles, if `enableProfiling` or the flags of Poplar's engine ask for any."""
+    asked = {"autoReport.all": True, "autoReport.directory": state.profile_dir} if state.profile_dir else {}
+    flags = _engine_flags({"engineOptions": {**_entries(state.table, "engineOptions"), **asked}})
     wanted = [value for name, value in flags.items() if name.startswith(("autoReport.all", "autoReport.output"))]
     return Path(str(flags.get("autoReport.directory", "."))) if any(map(_environment.is_true, wanted)) else None
 

@@ -23,6 +23,7 @@ class State:
     anchors: dict[str, tuple[str, OutputMode | None, int]] = field(default_factory=dict)
     strategy: "ExecutionStrategy | None" = None
     location_excludes: list[str] = field(default_factory=list)
+    profile_dir: str | None = None
     recompiles: bool = False
     has_module_scopes: bool = True
     relaxes_optimizer_checks: bool = False
