@@ -17,13 +17,10 @@ from .positions import (
     to_slices,
     with_axis,
 )
-from .table import decomposition, expected, rehearse, rule
+from .table import decomposition, expected, rule
 from .value import Value, concat, full, op, where
 
 _COMBINATIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
-
-rehearse("index_select", "gather", "take", "put", "scatter", "scatter_add", "scatter_reduce", "masked_scatter")
-rehearse("index_add", "index_copy", "index_fill")
 
 
 @rule("index_select")

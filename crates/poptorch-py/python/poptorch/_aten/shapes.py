@@ -6,16 +6,13 @@ from collections.abc import Sequence
 import torch
 
 from .positions import flat, gather, resized, to_slices
-from .table import borrow, expected, rehearse, rule
+from .table import borrow, expected, rule
 from .value import Value, concat, full, iota, op
 from .views import transpose, undiagonal
 
 Pair = Sequence[int]
 
 borrow("slice_backward", "select_backward", "diagonal_backward", "unfold_backward", "_chunk_cat")
-rehearse("repeat", "flip", "roll", "rot90", "tril", "triu", "diag_embed", "im2col", "col2im")
-rehearse("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "constant_pad_nd", "_pad_circular")
-rehearse(*(f"{border}_pad{rank}d" for border in ("reflection", "replication") for rank in (1, 2, 3)))
 
 
 @rule("repeat")

@@ -6,13 +6,11 @@ import torch
 
 from .._active import tracer
 from .positions import flat, gather, gather_elements, numbered, with_axis
-from .table import expected, rehearse, rule
+from .table import expected, rule
 from .value import Value, full, op, ops, where, with_gradient_of
 
 #: Up to this many, comparing with every candidate is faster than a search.
 _FEW = 32
-
-rehearse("sort", "topk", "median", "bucketize", "searchsorted")
 
 
 @rule("sort.default")

@@ -38,7 +38,6 @@ class Entry:
 ENTRIES: dict[str, Entry] = {}
 INVERSES: dict[str, Callable[..., Value]] = {}
 BORROWED: set[str] = set()
-REHEARSED: set[str] = set()
 #: The operators whose results are marked as losses.
 LOSSES: set[str] = set()
 
@@ -46,7 +45,7 @@ LOSSES: set[str] = set()
 def rule(*names: str, promote: int = 0, is_checked: bool = True) -> Callable[[F], F]:
     """Defines operators by a function from values to a value, or to a sequence of them.
 
-    PyTorch's meta kernel first checks the arguments and gives the results' types, which `expected` tells. The rule's
+    PyTorch first checks the arguments and gives the results' types, which `expected` tells. The rule's
     results are cast to those, and must have those shapes. With `is_checked=False` there is no such step.
 
     The first `promote` arguments, numbers included, become values of the type that PyTorch computes in: that of the
@@ -65,14 +64,6 @@ def decomposition(*names: str, is_checked: bool = True) -> Callable[[F], F]:
 def borrow(*names: str) -> None:
     """Defines operators by the decompositions that PyTorch keeps for its own compilers."""
     BORROWED.update(names)
-
-
-def rehearse(*names: str) -> None:
-    """Has cheap operators checked by their kernels for the CPU, on zeros. All overloads of each name are.
-
-    Their meta kernels are Python that imports SymPy or Dynamo, which takes seconds.
-    """
-    REHEARSED.update(names)
 
 
 def inverse(*names: str) -> Callable[[F], F]:

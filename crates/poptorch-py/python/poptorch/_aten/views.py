@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from .._active import tracer
-from .table import decomposition, expected, inverse, known, rehearse, rule, value
+from .table import decomposition, expected, inverse, known, rule, value
 from .value import Value, concat, iota, op, with_gradient_of
 
 _RESHAPING_PRIMS = "prims::collapse_view", "prims::split_dim", "prims::squeeze", "prims::view_of"
-
-rehearse("cat", "stack", "slice_scatter", "select_scatter")
 
 
 @rule("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", *_RESHAPING_PRIMS)

@@ -116,7 +116,7 @@ class Dispatcher(TorchDispatchMode):
             return lambda x: tracer.wrap(tracer.read(x).to(_WIDER[narrow])) if x.dtype == narrow else x
 
         if operator.full_name == "view.default":
-            # A kernel for the CPU may give other strides than its meta kernel, and so allow a view.
+            # Eager PyTorch may give a tensor other strides than it has here, and so allow a view.
             alias = tracer.alias_of(args[0])
             same = View(lambda x: x, lambda new, _: new)
             return [[tracer.tensor_for(alias.viewed(same, Layout.dense(*alias.layout[:2]))), *args[1:]]]
@@ -129,7 +129,8 @@ class Dispatcher(TorchDispatchMode):
 
     def _layouts(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Layouts:
         tracer = self._tracer
-        found = results_of(operator.func, args, kwargs, lambda x: tracer.alias_of(x).layout)
+        # One that is refused may fail on zeros, as an inverse does.
+        found = results_of(operator.func, args, kwargs, lambda x: tracer.alias_of(x).layout, operator.entry is not None)
         return tuple(layout and layout._replace(dtype=tracer.device_type(layout.dtype)) for layout in found)
 
     def _common_type(self, operands: Sequence[Any], layouts: Layouts | None) -> torch.dtype:

@@ -1,4 +1,8 @@
-"""The types and strides of results, from PyTorch's own meta kernels, which also check the arguments."""
+"""The types and strides of results, from PyTorch's own kernels, which also check the arguments.
+
+An operator is rehearsed on zeros where it can be. Its meta kernel is often Python that imports SymPy and Dynamo, which
+takes seconds, and is less strict.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,10 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from .._aten.table import REHEARSED
-
 #: Beyond this many elements, a rehearsal may cost more than the imports that it saves.
-_REHEARSED_ELEMENTS = 1 << 24
+_REHEARSED_ELEMENTS = 1 << 25
 
 
 class Layout(NamedTuple):
@@ -41,6 +43,9 @@ class Layout(NamedTuple):
         storage = torch.empty(self.extent, dtype=self.dtype, device="meta")
         return storage.as_strided(self.shape, self.strides, self.offset)
 
+    def unwritten(self) -> torch.Tensor:
+        return torch.empty(self.extent, dtype=self.dtype, device="cpu").as_strided(*self[1:])
+
     def zeros(self) -> torch.Tensor:
         return torch.zeros(self.extent, dtype=self.dtype, device="cpu").as_strided(*self[1:])
 
@@ -53,7 +58,11 @@ class _Number(NamedTuple):
 
 
 def results_of(
-    func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], layout_of: Callable[[torch.Tensor], Layout]
+    func: OpOverload,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    layout_of: Callable[[torch.Tensor], Layout],
+    may_rehearse: bool,
 ) -> tuple[Layout | None, ...]:
     """The layout of each result, or PyTorch's own error for these arguments."""
 
@@ -64,17 +73,27 @@ def results_of(
             return tuple(map(freeze, arg))
         return _Number(type(arg), arg) if isinstance(arg, int | float) else arg
 
-    return _run(func, freeze(args), tuple((key, freeze(arg)) for key, arg in kwargs.items()))
+    frozen = freeze(args), tuple((key, freeze(arg)) for key, arg in kwargs.items())
+    # A draw would advance the user's generator.
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    if may_rehearse and not is_random and (func.is_view or 0 < _extent(frozen) <= _REHEARSED_ELEMENTS):
+        try:
+            return _run(func, *frozen, Layout.unwritten if func.is_view else Layout.zeros)
+        except RuntimeError as error:
+            # The zeros are at fault, or the CPU lacks a kernel for this type.
+            if not isinstance(error, NotImplementedError) and "ZeroDivisionError" not in str(error):
+                raise
+    return _run(func, *frozen, Layout.on_meta_device)
 
 
-# A model repeats its layers, and many meta kernels are slow Python.
+# A model repeats its layers.
 @lru_cache(maxsize=4096)
-def _run(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> tuple[Layout | None, ...]:
-    is_rehearsed = func._schema.name.removeprefix("aten::") in REHEARSED and _extent(args) <= _REHEARSED_ELEMENTS
-    make = Layout.zeros if is_rehearsed else Layout.on_meta_device
+def _run(
+    func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...], make: Callable[[Layout], torch.Tensor]
+) -> tuple[Layout | None, ...]:
     settings = {key: _thaw(arg, make) for key, arg in kwargs}
     if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
-        settings["device"] = torch.device("meta")
+        settings["device"] = torch.device("meta" if make is Layout.on_meta_device else "cpu")
     if "pin_memory" in settings:
         settings["pin_memory"] = None
     results = func(*_thaw(args, make), **settings)
@@ -84,7 +103,7 @@ def _run(func: OpOverload, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any],
 
 def _extent(arg: Any) -> int:
     if isinstance(arg, Layout):
-        return max(arg.extent, math.prod(arg.shape))
+        return max(arg.extent, math.prod(arg.shape), 1)
     return sum(map(_extent, arg)) if isinstance(arg, tuple) else 0
 
 
