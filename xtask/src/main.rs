@@ -8,9 +8,9 @@ mod rust;
 mod step;
 mod venv;
 
-use std::env;
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::{env, panic, thread};
 
 use anyhow::Result;
 
@@ -72,9 +72,13 @@ fn run(args: &[OsString]) -> Result<ExitCode> {
 fn ci(workspace: &Workspace) -> Result<()> {
     // A missing Python is better found now than after the Rust checks.
     venv::SystemPython::find()?;
-    workspace.lint()?;
-    workspace.test(&[])?;
-    let python = Python::set_up(workspace)?;
+    let (rust, python) = thread::scope(|scope| {
+        // Installing mostly waits for downloads.
+        let python = scope.spawn(|| Python::set_up(workspace));
+        let rust = workspace.lint().and_then(|()| workspace.test(&[]));
+        (rust, python.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+    });
+    let python = rust.and(python)?;
     python.lint()?;
-    python.test(&[])
+    python.test(&["--numprocesses=2".into(), "--dist=loadfile".into()])
 }

@@ -1,4 +1,4 @@
-//! The kernels on one core, beside the `gemm` crate and this core's measured peak.
+//! The kernels on one core, beside this core's measured peak and, with the feature `bench-gemm`, the `gemm` crate.
 //!
 //! An "element" of throughput is one floating-point operation, so `Gelem/s` reads as GFLOPS.
 
@@ -91,21 +91,22 @@ fn matmul(criterion: &mut Criterion) {
                 let mut run = runner(&Product::Matmul, &layouts, &cpu);
                 group.bench_function(cpu.instruction_set().name(), |bencher| bencher.iter(&mut run));
             }
-            let [a, b, mut c] = layouts.each_ref().map(|layout| filled(layout.shape()));
-            let [a, b] = [&a, &b].map(|factor| factor.values::<f32>().unwrap().as_ptr());
-            let (c, [sa, sb, sc]) =
-                (c.values_mut::<f32>().unwrap().as_mut_ptr(), layouts.each_ref().map(Layout::strides));
-            group.bench_function("gemm crate", |bencher| {
-                // SAFETY: each dense layout fills its tensor.
-                bencher.iter(|| unsafe {
-                    let (alone, no) = (gemm::Parallelism::None, false);
-                    gemm::gemm(
-                        m, n, k, c, sc[1], sc[0], no, a, sa[1], sa[0], b, sb[1], sb[0], 0.0, 1.0, no, no, no, alone,
-                    );
-                });
-            });
+            #[cfg(feature = "bench-gemm")]
+            group.bench_function("gemm crate", |bencher| gemm_crate(bencher, [m, k, n], &layouts));
         }
     }
+}
+
+#[cfg(feature = "bench-gemm")]
+fn gemm_crate(bencher: &mut criterion::Bencher, [m, k, n]: [usize; 3], layouts: &[Layout; 3]) {
+    let [a, b, mut c] = layouts.each_ref().map(|layout| filled(layout.shape()));
+    let [a, b] = [&a, &b].map(|factor| factor.values::<f32>().unwrap().as_ptr());
+    let (c, [sa, sb, sc]) = (c.values_mut::<f32>().unwrap().as_mut_ptr(), layouts.each_ref().map(Layout::strides));
+    let (alone, no) = (gemm::Parallelism::None, false);
+    // SAFETY: each dense layout fills its tensor.
+    bencher.iter(|| unsafe {
+        gemm::gemm(m, n, k, c, sc[1], sc[0], no, a, sa[1], sa[0], b, sb[1], sb[0], 0.0, 1.0, no, no, no, alone);
+    });
 }
 
 fn convolution(criterion: &mut Criterion) {
