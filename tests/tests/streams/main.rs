@@ -3,6 +3,7 @@
 mod accumulation;
 mod anchors;
 mod buffers;
+mod handover;
 mod modes;
 mod scale;
 mod weights;

@@ -9,10 +9,13 @@ import torch
 
 from .._logging import logger
 from ..poptorch_core import Error
+from .memory import check_dense
 from .objects import holds
 from .structure import Leaves, Mismatch, collect_by_key
 
 _ANYTHING = [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+#: Tensors, and what cannot change in place.
+_FLAT = (torch.Tensor, type(None), int, float, str)
 
 
 class Call(NamedTuple):
@@ -65,6 +68,40 @@ class Signature:
         return Call(args, kwargs, named, rest, extra)
 
 
+class Shortcut:
+    """Finds the tensors of a call that has no nesting and is written like the first, without binding it."""
+
+    def __init__(self, signature: Signature, call: Call) -> None:
+        self._count, self._keywords = len(call.args), dict.fromkeys(call.kwargs).keys()
+        values = [*call.args, *call.kwargs.values()]
+        self._constants = [(at, value) for at, value in enumerate(values) if not isinstance(value, torch.Tensor)]
+        # Binding the places of the arguments gives them in the order of the program's inputs.
+        by_keyword = {name: _Place(at) for at, name in enumerate(call.kwargs, self._count)}
+        bound = signature.bind(tuple(map(_Place, range(self._count))), by_keyword)
+        places = [each for each in (*bound.named.values(), *bound.rest, *bound.extra.values()) if type(each) is _Place]
+        self._places = [at for at in places if isinstance(values[at], torch.Tensor)]
+        self._takes_all = self._places == list(range(len(values)))
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """What stands where the first call had tensors, or `None` if anything else may differ."""
+        if len(args) != self._count:
+            return None
+        if kwargs or self._keywords:
+            if kwargs.keys() != self._keywords:
+                return None
+            args = (*args, *map(kwargs.get, self._keywords))
+        if self._takes_all:
+            return args
+        for at, value in self._constants:
+            if args[at] is not value:
+                return None
+        return tuple(map(args.__getitem__, self._places))
+
+
+class _Place(int):
+    """The position of an argument among all those of a call."""
+
+
 class Arguments:
     """The arguments that a program is compiled for."""
 
@@ -73,23 +110,21 @@ class Arguments:
         self._named = {name: leaves.describe(name, value) for name, value in call.named.items()}
         self._rest = leaves.each(signature.rest_name or "args", call.rest)
         self._extra = {name: leaves.describe(name, value) for name, value in call.extra.items()}
+        for name, tensor in leaves.found:
+            check_dense(f"the input {name}", tensor)
         #: The name, type and shape of each tensor.
         self.tensors = [(name, tensor.dtype, tensor.shape) for name, tensor in leaves.found]
-        #: Whether the tensors are just the positional arguments, with every other parameter at its default.
-        self.are_flat = (
-            not call.kwargs
-            and len(call.args) == len(self.tensors)
-            and all(isinstance(arg, torch.Tensor) for arg in call.args)
-        )
+        given = [*call.args, *call.kwargs.values()]
+        is_flat = all(isinstance(value, _FLAT) for value in given)
+        has_all_tensors = sum(isinstance(value, torch.Tensor) for value in given) == len(self.tensors)
+        self.shortcut = Shortcut(signature, call) if is_flat and has_all_tensors else None
         # A wrapper around `forward` may tell a default from the same value given, so it is called as the user did. But
         # a default that is a tensor is an input, since a later call may give another.
-        tensor_defaults = [name for name, value in call.named.items() if holds(value, torch.Tensor)]
-        by_place = [
-            at + 1 for at, name in enumerate(signature.positional) if name in {*tensor_defaults} - signature.keywords
-        ]
-        self._positional = signature.positional[: max([len(call.args), *by_place])]
-        given = [name for name in call.kwargs if name in signature.keywords]
-        self._keywords = [name for name in dict.fromkeys(given + tensor_defaults) if name not in self._positional]
+        with_tensors = [name for name, value in call.named.items() if holds(value, torch.Tensor)]
+        counts = [signature.positional.index(name) + 1 for name in with_tensors if name not in signature.keywords]
+        self._positional = signature.positional[: max([len(call.args), *counts])]
+        keywords = [name for name in call.kwargs if name in signature.keywords]
+        self._keywords = [name for name in dict.fromkeys(keywords + with_tensors) if name not in self._positional]
         for name in leaves.dicts:
             logger.warning("the input %s is a dict: it is matched by key, and keeps the order of the first call", name)
 

@@ -1,8 +1,9 @@
 """Runs a model once, on tensors without elements, to make its graph."""
 
+import sys
 import threading
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,7 @@ from .arguments import Arguments
 from .batching import Batching
 from .memory import check_unshared
 from .model import Model
-from .restoring import restoring
+from .restoring import restoring, restoring_arguments
 from .structure import Leaves, Structure
 
 # Two executors may share layers, which a capture changes for a while.
@@ -66,7 +67,7 @@ def capture(recipe: Recipe, arguments: Arguments) -> Capture:
     # The gradient of an input can be anchored.
     anchored = {name for name, _, _ in options._anchors.values()}
 
-    with _ONE_AT_A_TIME, model.in_modes(recipe.modes), restoring(model.module), tracer.tracing():
+    with _ONE_AT_A_TIME, _without_dynamo(), model.in_modes(recipe.modes), restoring(model.module), tracer.tracing():
         olds = {name: tracer.state(name, tensor, is_trained=name in trained) for name, tensor in state.items()}
         inputs = [
             tracer.input(name, dtype, shape, varies=f"Gradient___{name}" in anchored)
@@ -76,14 +77,14 @@ def capture(recipe: Recipe, arguments: Arguments) -> Capture:
         aliases = [tracer.alias_of(each) for each in inputs]
         input_values = [tracer.read(each) for each in inputs]
         args, kwargs = arguments.build(inputs)
-        with ExitStack() as stack:
-            if groups:
-                stack.enter_context(replica_groups.sliced(tracer, model.module, groups, hidden_name, options))
-            stack.enter_context(_placement.capturing(tracer, options))
-            returned = model.function(*args, **kwargs)
-
         leaves = Leaves(merges_repeats=True)
-        results = leaves.describe("output", returned)
+        with (
+            restoring_arguments([*args, *kwargs.values()]),
+            replica_groups.sliced(tracer, model.module, groups, hidden_name, options) if groups else nullcontext(),
+            _placement.capturing(tracer, options),
+        ):
+            results = leaves.describe("output", model.function(*args, **kwargs))
+
         outputs = {name: tracer.read(tensor) for name, tensor in zip(*_named(leaves), strict=True)}
         _ops.check_overlap(tracer, options, input_values, list(outputs.values()))
         changed_inputs = {}
@@ -107,6 +108,17 @@ def capture(recipe: Recipe, arguments: Arguments) -> Capture:
     check_unshared(state, changed, "make them one object, as in `a.weight = b.weight`, or clone one")
     hidden = (replica_groups.replica_numbers(batching),) if groups else ()
     return Capture(tracer.builder.finish(), results, len(leaves.found), changed_inputs, changed, hidden)
+
+
+@contextmanager
+def _without_dynamo() -> Iterator[None]:
+    """Has what was given to `torch.compile` run as it is written, or Dynamo would trace the tracer."""
+    with ExitStack() as stack:
+        # Where Dynamo is already running, it refuses.
+        with suppress(RuntimeError):
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _named(leaves: Leaves) -> tuple[list[str], list[torch.Tensor]]:

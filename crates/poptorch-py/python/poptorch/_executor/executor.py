@@ -68,7 +68,8 @@ class PoplarExecutor:
 
     def train(self, mode: bool = True) -> Self:
         """Sets the module's mode, which counts only until the model is compiled."""
-        self._runner.model.module.training = self.model.train(mode).training
+        self.model.train(mode)
+        self._runner.model.module.training = self.model.training
         return self
 
     def eval(self) -> Self:
@@ -79,7 +80,7 @@ class PoplarExecutor:
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for arguments like these, and runs nothing."""
-        call = self._runner.bind(args, kwargs)
+        call = self._runner.model.signature.bind(args, kwargs)
         with self._runner.lock:
             if self.isCompiled():
                 logger.warning("the model is already compiled, so `compile` does nothing; call `destroy()` first")
@@ -130,7 +131,7 @@ class PoplarExecutor:
         state = self._runner.model.state().values()
         before = [(tensor, tensor.detach().clone()) for tensor in state if not nn.parameter.is_lazy(tensor)]
         try:
-            outcome = self._runner.model.module.load_state_dict(state_dict, strict)
+            outcome = self.model.load_state_dict(state_dict, strict)
         except BaseException:
             for tensor, old in before:
                 if not tensor.is_meta and not torch.equal(tensor, old):
@@ -264,7 +265,7 @@ class PoplarExecutor:
             self._restore(saved, path)
 
     def _restore(self, saved: Saved, executable: str | None) -> None:
-        self._runner.compile(self._runner.bind(saved.args, saved.kwargs), executable, saved.modes)
+        self._runner.compile(self._runner.model.signature.bind(saved.args, saved.kwargs), executable, saved.modes)
         if saved.rng_state is not None:
             self.rng_state = saved.rng_state
 

@@ -31,7 +31,7 @@ def check_unshared(tensors: Mapping[str, torch.Tensor], changed: Collection[str]
     reaching: list[tuple[int, str]] = []
     for start, end, name in spans:
         tensor = tensors[name]
-        if name in changed and not tensor.is_contiguous() and _addresses(tensor).unique().numel() < tensor.numel():
+        if name in changed and not tensor.is_contiguous() and torch.unique(_addresses(tensor)).numel() < tensor.numel():
             raise Error(f"`{name}` is changed, but its elements share memory with each other; clone it")
         reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
         for _, other in reaching:

@@ -1,7 +1,9 @@
 """The module or function that an executor wraps."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.nn.modules import module as global_hooks
 from ..poptorch_core import Error
 from .arguments import Signature
 from .memory import check_dense
+from .objects import attributes_of
 
 
 class Model:
@@ -18,9 +21,8 @@ class Model:
         self.given = given
         #: What is captured.
         self.function = _shallow_copy(given) if isinstance(given, nn.Module) else given
-        owner = getattr(self.function, "__self__", None) if not isinstance(given, nn.Module) else self.function
-        #: Whose parameters and buffers are the weights. A plain function has none.
-        self.module = owner if isinstance(owner, nn.Module) else nn.Module()
+        #: Whose parameters and buffers are the weights.
+        self.module = _module_of(self.function)
         self.signature = Signature(self.module.forward if isinstance(given, nn.Module) else given)
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -66,6 +68,27 @@ class Model:
         for name, tensor in self.module.named_parameters():
             if tensor.requires_grad and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
                 raise Error(f"the parameter `{name}` has a backward hook, {cure}")
+
+
+def _module_of(function: Callable[..., Any]) -> nn.Module:
+    """The module that `function` is or belongs to, or else a new one of the modules and parameters that it names."""
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, nn.Module):
+        return owner
+    named = attributes_of(owner)
+    if isinstance(function, functools.partial):
+        named |= {"func": _module_of(function.func), **function.keywords}
+        named |= {str(at): value for at, value in enumerate(function.args)}
+    elif inspect.isfunction(function):
+        named |= {name: function.__globals__.get(name) for name in function.__code__.co_names}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            # A variable may not have been assigned yet.
+            with suppress(ValueError):
+                named[name] = cell.cell_contents
+    holder = nn.Module()
+    holder._modules.update({name: value for name, value in named.items() if isinstance(value, nn.Module)})
+    holder._parameters.update({name: value for name, value in named.items() if isinstance(value, nn.Parameter)})
+    return holder
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:

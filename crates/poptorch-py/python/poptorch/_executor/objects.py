@@ -16,6 +16,10 @@ _OPAQUE = (
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 
 
+def is_opaque(value: object) -> bool:
+    return isinstance(value, _OPAQUE)
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__` and its slots."""
     if isinstance(value, _OPAQUE):

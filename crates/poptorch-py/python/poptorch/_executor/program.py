@@ -56,8 +56,8 @@ class Program:
             )
         #: The weights and buffers that a run changes.
         self.changed_state = found.changed_state
-        #: Whether positional arguments can go to the session as they are.
-        self.is_direct = arguments.are_flat and not self._changed_inputs and not self._hidden_inputs
+        #: Present if the caller's tensors can go to the session as they are.
+        self.shortcut = None if self._changed_inputs or self._hidden_inputs else arguments.shortcut
         #: The anchors of its last run, or `None` before the first.
         self.anchored: dict[str, torch.Tensor] | None = None
         self._write_reports(recipe)
@@ -81,7 +81,7 @@ class Program:
                     tensors[at].detach().copy_(self._batching.as_input(new, tensors[at].shape))
             self.anchored = dict(zip(self._anchor_names, outputs[count + len(self._changed_inputs) :], strict=True))
         for output in outputs:
-            output.__dict__.update(_OUTPUT_ATTRIBUTES)
+            output.__dict__ = _OUTPUT_ATTRIBUTES.copy()
         return self._build(outputs)
 
     def _plain(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

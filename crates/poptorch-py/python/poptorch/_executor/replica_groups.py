@@ -18,7 +18,7 @@ from ..options import Options
 from ..poptorch_core import Error
 from .batching import Batching
 
-_GROUPINGS: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_GROUPINGS: Any = WeakIdKeyDictionary()
 
 
 def replicaGrouping(

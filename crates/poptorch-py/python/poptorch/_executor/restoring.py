@@ -1,7 +1,8 @@
-"""Leaves a module as it was before a capture."""
+"""Leaves a module, and the arguments of a call, as they were before a capture."""
 
+import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,13 +10,12 @@ import torch
 from torch import nn
 
 from .._capture.traced import Traced
+from .._logging import logger
 from ..poptorch_core import Error
-from .objects import attributes_of, holds, parts_of
+from .objects import holds, is_opaque, parts_of
 
 #: How far below a layer, and in how large a container, a model is expected to leave a tensor.
 _DEEPEST, _LARGEST = 4, 10_000
-
-Mutable = dict[Any, Any] | list[Any] | deque[Any]
 
 
 @contextmanager
@@ -27,17 +27,37 @@ def restoring(module: nn.Module) -> Iterator[None]:
         table for layer in layers for table in (layer._parameters, layer._buffers, layer._modules)
     ]
     registered = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-    others = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in _containers(layers)]
+    others = _snapshots(map(vars, layers))
     try:
         yield
         _check_unchanged(before, _registered(module))
     finally:
         for table, old in registered:
-            if table.keys() != old.keys() or any(table[key] is not old[key] for key in old):
-                table.clear()
-                table.update(old)
-        for container, contents in others:
-            _restore(container, contents)
+            _refill(table, old)
+        for container, old in others:
+            places = _traced_places(container, old)
+            if isinstance(container, dict):
+                # Other attributes, such as a count of calls, keep their changes.
+                for key in places:
+                    del container[key]
+                    container.update({key: old[key]} if key in old else {})
+            elif places:
+                _refill(container, old)
+
+
+@contextmanager
+def restoring_arguments(values: Iterable[Any]) -> Iterator[None]:
+    """Undoes all the changes to an argument in which the model has put a tensor, as it does in a cache."""
+    arguments = [(value, _snapshots([value])) for value in values]
+    try:
+        yield
+    finally:
+        for value, snapshots in arguments:
+            if any(_traced_places(*snapshot) for snapshot in snapshots):
+                message = "the model puts tensors in a %s that it is given, which the caller will not see; return it"
+                logger.warning(message, type(value).__name__)
+                for snapshot in snapshots:
+                    _refill(*snapshot)
 
 
 def _registered(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -55,33 +75,42 @@ def _check_unchanged(before: dict[str, torch.Tensor], after: dict[str, torch.Ten
             raise Error(f"{name} is reassigned in the model's forward; change it in place, as with `copy_`")
 
 
-def _containers(layers: list[nn.Module]) -> list[Mutable]:
-    found: list[Mutable] = []
-    level: list[Any] = [vars(layer) for layer in layers]
-    seen: set[int] = set()
+def _snapshots(roots: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """The dicts and lists in and below `roots`, objects' attributes included, each with a copy."""
+    found: dict[int, tuple[Any, Any]] = {}
+    level, seen = list(roots), set()
     for _ in range(_DEEPEST):
         below = []
         for value in level:
-            if id(value) in seen or (isinstance(value, dict | list | tuple | set | deque) and len(value) > _LARGEST):
+            is_large = isinstance(value, dict | list | tuple | set | deque) and len(value) > _LARGEST
+            if is_large or is_opaque(value) or id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, dict | list | deque):
-                found.append(value)
-            elif attributes_of(value) and isinstance(getattr(value, "__dict__", None), dict):
-                found.append(vars(value))
+            for each in value, getattr(value, "__dict__", None):
+                if isinstance(each, dict | list | deque):
+                    found[id(each)] = each, dict(each) if isinstance(each, dict) else list(each)
             below += parts_of(value)
         level = below
-    return found
+    return list(found.values())
 
 
-def _restore(container: Any, old: Any) -> None:
+def _traced_places(container: Any, old: Any) -> list[Any]:
+    """The keys or positions at which `container` has gained something that holds a tensor of the capture."""
     if isinstance(container, dict):
-        for key, value in list(container.items()):
-            if (key not in old or old[key] is not value) and holds(value, Traced):
-                del container[key]
-                container.update({key: old[key]} if key in old else {})
+        new = {key: value for key, value in container.items() if key not in old or old[key] is not value}
     else:
         known = set(map(id, old))
-        if any(id(item) not in known and holds(item, Traced) for item in container):
-            container.clear()
-            container.extend(old)
+        new = {at: value for at, value in enumerate(container) if id(value) not in known}
+    return [place for place, value in new.items() if holds(value, Traced)]
+
+
+def _refill(container: Any, old: Any) -> None:
+    now = list(container.values() if isinstance(container, dict) else container)
+    before = list(old.values() if isinstance(old, dict) else old)
+    if (
+        len(now) != len(before)
+        or any(map(operator.is_not, now, before))
+        or (isinstance(old, dict) and [*container] != [*old])
+    ):
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(old)

@@ -12,6 +12,7 @@ from .._active import ACTIVE
 from .._optim.custody import custody_of
 from ..options import Options
 from ..poptorch_core import Error
+from ..profiling import Channel
 from . import watch
 from .arguments import Arguments, Call
 from .capture import Recipe
@@ -24,6 +25,7 @@ from .weights import Weights, fetch_all
 #: How many programs `recompileForNewShapes` keeps.
 _KEPT = 16
 _MEAN_STRATEGY = "meanAccumulationAndReplicationReductionStrategy"
+_NESTED = "an executor cannot be used by a model that is being compiled; call its `model` instead"
 
 
 @dataclass
@@ -53,7 +55,14 @@ class Runner:
         self.lock = threading.RLock()
         self.compiled: Compiled | None = None
 
+    def __del__(self) -> None:
+        # The module and the optimizer may keep the session for its state, but must not keep its IPUs.
+        if self.compiled is not None and self.compiled.program.session.is_attached():
+            self.compiled.program.session.detach()
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if ACTIVE.get() is not None:
+            raise Error(_NESTED)
         compiled = self.compiled
         if compiled is not None:
             if compiled.is_detached:
@@ -62,21 +71,19 @@ class Runner:
                 compiled.weights.catch_up()
             with self.lock:
                 program = compiled.program
-                if program.is_direct and not kwargs and compiled is self.compiled:
-                    outputs = self._run(compiled, args)
+                inputs = program.shortcut.inputs(args, kwargs) if program.shortcut else None
+                if inputs is not None and compiled is self.compiled:
+                    outputs = self._run(compiled, inputs)
                     if outputs is not None:
-                        return program.finish(outputs, args)
-        return self._call_with_any_arguments(self.bind(args, kwargs))
-
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if ACTIVE.get() is not None:
-            raise Error("an executor cannot be called by a model that is being compiled; call its `model` instead")
-        return self.model.signature.bind(args, kwargs)
+                        return program.finish(outputs, inputs)
+        return self._call_with_any_arguments(self.model.signature.bind(args, kwargs))
 
     def compile(self, call: Call, executable: str | None = None, modes: dict[str, bool] | None = None) -> Compiled:
         """Makes the first program. After an error it is still not compiled."""
+        if ACTIVE.get() is not None:
+            raise Error(_NESTED)
         with self.lock, around_compilation():
-            start, optimizer = time.perf_counter(), self.optimizer
+            start, optimizer, departures = time.perf_counter(), self.optimizer, Weights.departures
             fetch_all(None)
             self.model.check_state()
             options, description = self.options._native(optimizer is not None), None
@@ -91,7 +98,7 @@ class Runner:
             program = Program(
                 recipe, arguments, options, None if description is None else description.native, executable
             )
-            weights = Weights(self.model, program.session, self.lock)
+            weights = Weights(self.model, program.session, self.lock, departures)
             weights.changed |= program.changed_state
             seconds, is_offline = time.perf_counter() - start, program.session.is_offline()
             compiled = self.compiled = Compiled(recipe, options, description, weights, program, seconds, is_offline)
@@ -150,11 +157,12 @@ class Runner:
                 self.attach(compiled)
 
     def _call_with_any_arguments(self, call: Call) -> Any:
-        # Before the lock is taken, as another executor's may be needed.
-        watch.bring_up_to_date([call.args, call.kwargs])
         with self.lock:
             compiled = self.compiled or self.compile(call)
             tensors = self._choose_program(compiled, call)
+            if any(map(watch.is_watched, tensors)):
+                # Reading such an input may need another executor's lock.
+                compiled.weights.fetch()
             outputs = self._run(compiled, compiled.program.prepare(tensors))
             if outputs is None:
                 raise Error("an input has no memory of its own, or has changed during the call; give plain tensors")
@@ -162,12 +170,18 @@ class Runner:
 
     def _run(self, compiled: Compiled, inputs: tuple[Any, ...]) -> list[torch.Tensor] | None:
         _check_online(compiled)
-        if self.optimizer is not None:
-            self._upload_state(compiled, self.optimizer)
-            # Beforehand, since a run that fails or is interrupted may still have trained.
-            if not compiled.weights.is_ahead:
-                compiled.weights.will_be_trained()
-        return compiled.program.session.run(inputs)
+        if self.optimizer is None:
+            return compiled.program.session.run(inputs)
+        self._upload_state(compiled, self.optimizer)
+        weights = compiled.weights
+        # Beforehand, since a run that fails or is interrupted may still have trained.
+        if not weights.is_ahead:
+            weights.will_be_trained()
+        outputs = compiled.program.session.run(inputs)
+        # A signal's handler may have fetched the weights just before the run.
+        if not weights.is_ahead:
+            weights.will_be_trained()
+        return outputs
 
     def _choose_program(self, compiled: Compiled, call: Call) -> list[torch.Tensor]:
         """Gives the state to the program for `call`, and returns the call's tensors."""
@@ -232,6 +246,9 @@ class Runner:
         if state is not None:
             compiled.program.session.set_optimizer_state(state)
             self._upload_settings(compiled, optimizer)
+
+
+Channel("poptorch").instrument(Runner, "compile", "call")
 
 
 def _check_online(compiled: Compiled) -> None:

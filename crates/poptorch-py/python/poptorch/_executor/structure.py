@@ -68,6 +68,8 @@ class Leaves:
         return [self.describe(f"{name}[{at}]", value) for at, value in enumerate(values)]
 
     def _container(self, name: str, value: Any) -> Structure:
+        if type(value) in (tuple, list):
+            return _Sequence(name, type(value), self.each(name, value))
         items: list[Structure] | dict[Any, Structure] | None = None
         if isinstance(value, tuple | list | deque):
             items = self.each(name, value)
@@ -107,7 +109,7 @@ def _collect_in_order(name: str, expected: list[Structure], given: Sequence[Any]
 
 class _Tensor(Structure):
     def __init__(self, name: str, tensor: torch.Tensor, place: int) -> None:
-        self._name, self._dtype, self._shape, self._place = name, tensor.dtype, tensor.shape, place
+        self._name, self._dtype, self._shape, self.place = name, tensor.dtype, tensor.shape, place
 
     def collect(self, value: Any, tensors: list[torch.Tensor]) -> None:
         if not isinstance(value, torch.Tensor) or value.is_nested:
@@ -119,7 +121,7 @@ class _Tensor(Structure):
         tensors.append(value)
 
     def build(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return tensors[self._place]
+        return tensors[self.place]
 
 
 class _Constant(Structure):
@@ -128,7 +130,7 @@ class _Constant(Structure):
         # Copies, so that a change in place is noticed.
         self._attributes = attributes_of(value)
         try:
-            duplicate = value if type(value).__eq__ is object.__eq__ else copy.deepcopy(value)
+            duplicate = copy.deepcopy(value) if _has_equality(type(value)) else value
         except (TypeError, copy.Error):
             duplicate = value
         self._duplicate = duplicate if _are_equal(duplicate, value) else value
@@ -147,8 +149,27 @@ class _Constant(Structure):
         return self._value
 
 
+class _Sequence(Structure):
+    """A plain tuple or list. Most results are one, so it is kept quick."""
+
+    def __init__(self, name: str, kind: Any, items: list[Structure]) -> None:
+        self._name, self._kind, self._items = name, kind, items
+        places = [item.place for item in items if isinstance(item, _Tensor)]
+        self._places = places if len(places) == len(items) else None
+
+    def collect(self, value: Any, tensors: list[torch.Tensor]) -> None:
+        if type(value) is not self._kind:
+            raise Mismatch.of("Type", self._name, self._kind, type(value))
+        _collect_in_order(self._name, self._items, value, tensors)
+
+    def build(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if self._places is not None:
+            return self._kind(map(tensors.__getitem__, self._places))
+        return self._kind([item.build(tensors) for item in self._items])
+
+
 class _Container(Structure):
-    """A sequence, a dict, or any other object with tensors among its attributes."""
+    """Another sequence, a dict, or any other object with tensors among its attributes."""
 
     def __init__(
         self,
@@ -184,7 +205,7 @@ class _Container(Structure):
 
     def _sequence(self, items: list[Any]) -> Any:
         kind: Any = self._kind
-        if kind is tuple or kind is list or hasattr(kind, "n_sequence_fields"):
+        if hasattr(kind, "n_sequence_fields"):
             return kind(items)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, items)
@@ -225,6 +246,10 @@ def _parsed(name: str, value: Any, parser: ICustomArgParser) -> list[torch.Tenso
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
         raise Error(f"`{type(parser).__name__}.yieldTensors` gave something other than a tensor for {name}")
     return tensors
+
+
+def _has_equality(kind: type) -> bool:
+    return any("__eq__" in vars(base) for base in kind.__mro__[:-1])
 
 
 def _are_equal(a: Any, b: Any) -> bool:

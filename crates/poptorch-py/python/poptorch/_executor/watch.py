@@ -5,6 +5,7 @@ fetches all the weights and swaps every class back, so a module that is up to da
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,9 +33,12 @@ def watch(tensor: torch.Tensor, fetch: Callable[[], object]) -> None:
 def release(tensor: torch.Tensor, fetch: Callable[[], object]) -> None:
     """Undoes `watch`, unless the tensor has since been given another `fetch`."""
     if vars(tensor).get(_FETCH) == fetch:
-        if isinstance(tensor, _Watched):
-            tensor.__class__ = tensor.plain_class
+        tensor.__class__ = getattr(type(tensor), "plain_class", type(tensor))
         del vars(tensor)[_FETCH]
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, _Watched)
 
 
 def bring_up_to_date(values: Iterable[Any]) -> bool:
@@ -62,6 +66,12 @@ class _Watched:
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+    def detach(self: Any) -> torch.Tensor:
+        detached = torch.Tensor.detach(self)
+        # Given a subclass, `Parameter(x)` insists that `detach` keeps the type.
+        is_for_parameter = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
+        return detached.as_subclass(type(self)) if is_for_parameter else detached
 
 
 def _fetching(name: str) -> Callable[..., Any]:

@@ -23,7 +23,11 @@ class Weights:
     Nobody waits for another's lock while holding their own, unless their own is not ahead: that rules out deadlock.
     """
 
-    def __init__(self, model: Model, session: Session, lock: threading.RLock) -> None:
+    #: How often any of them has gone ahead of its module.
+    departures = 0
+
+    def __init__(self, model: Model, session: Session, lock: threading.RLock, departures: int) -> None:
+        """`departures` is the count from before the module's tensors were copied to `session`."""
         #: The session that has the state now.
         self.session = session
         #: The names of what a run changes.
@@ -39,6 +43,9 @@ class Weights:
         self._at_detaching: dict[str, torch.Tensor] = {}
         with _ALIVE_LOCK:
             _ALIVE.add(self)
+            if departures != Weights.departures:
+                # Another thread may have trained them while they were compiled.
+                self.stale = frozenset(self._tensors)
 
     def will_be_trained(self) -> None:
         """Has the module, and the executors that share its tensors, fetch them when they next need them."""
@@ -48,6 +55,7 @@ class Weights:
             watch.watch(tensor, self.fetch)
         own = set(map(id, self._tensors.values()))
         with _ALIVE_LOCK:
+            Weights.departures += 1
             for other in _ALIVE:
                 if other is not self and (shared := [name for name, each in other._tensors.items() if id(each) in own]):
                     other.stale = frozenset([*other.stale, *shared])
@@ -141,10 +149,10 @@ class Weights:
                 raise Error(f"`{name}` has changed its shape from {shapes}; call `destroy()` before such a change")
 
     def _read(self, names: Iterable[str]) -> None:
-        tensors = {name: self._tensors[name] for name in names}
+        wanted = {name: self._tensors[name] for name in names}
         with unobserved():
-            for name, tensor in tensors.items():
-                self._check_shape(name, tensor)
+            # One that has been resized must not cost the others their training.
+            tensors = {name: each for name, each in wanted.items() if each.is_cpu and each.shape == self._shapes[name]}
             fits = {name for name, each in tensors.items() if each.dtype == self._types[name] and each.is_contiguous()}
             self.session.read_weights({name: tensors[name] for name in fits})
             # Autograd must know that what it may have saved has changed.
@@ -156,6 +164,8 @@ class Weights:
                 if not torch.equal(new, tensors[name].detach().to(new.dtype)):
                     with torch.inference_mode(tensors[name].is_inference()):
                         tensors[name].detach().copy_(new)
+            for name in wanted.keys() - tensors.keys():
+                self._check_shape(name, wanted[name])
 
     def _write(self, names: Iterable[str]) -> None:
         with unobserved():
