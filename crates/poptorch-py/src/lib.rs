@@ -1,4 +1,4 @@
-//! `poptorch._core`, the native module of the Python package. It forwards to the other crates and holds no algorithm.
+//! `poptorch._core`, the native module of the Python package. It forwards to the other crates.
 //!
 //! It does not link against PyTorch, whose tensors it reads and writes through their Python attributes. The package's
 //! own source is in `python/`, and `python/poptorch/_core.pyi` gives this module's types.
