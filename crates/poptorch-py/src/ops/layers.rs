@@ -152,5 +152,5 @@ fn layer_norm(call: &Call) -> PyResult<LayerNorm> {
 
 fn loss(call: &Call) -> PyResult<LossSettings> {
     let mean = LossSettings::default().ignoring(call.get("ignored")?);
-    call.choice("reduction", &[("mean", mean.clone()), ("sum", mean.clone().summed()), ("none", mean.unreduced())])
+    call.choice("reduction", &[("mean", mean), ("sum", mean.summed()), ("none", mean.unreduced())])
 }

@@ -144,8 +144,8 @@ impl CtrlC {
         }
         self.last_look.store(now, Relaxed);
         // A script's own handler may want the call to finish, or to read the weights, so it waits for the end.
-        // SAFETY: the thread is attached to the interpreter.
         let is_pending = |py: Python| {
+            // SAFETY: the thread is attached to the interpreter.
             has_default_handler(py).unwrap_or(false) && unsafe { pyo3::ffi::PyOS_InterruptOccurred() != 0 }
         };
         Python::try_attach(is_pending).unwrap_or(false)

@@ -43,7 +43,7 @@ class CompiledGraph:
         return function(args)
 
 
-def _signature(arg: Any, is_number: bool) -> Hashable:
+def _signature(arg: Any, is_number: bool) -> object:
     if not isinstance(arg, torch.Tensor):
         return type(arg), arg
     return repr(arg.item()) if is_number else (arg.dtype, arg.shape, arg.stride(), arg.requires_grad)

@@ -71,12 +71,12 @@ class _Runner(Interpreter):
         return super().run_node(n)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not isinstance(target, HigherOrderOperator) or target.name() == "autograd_function_apply":
+        if not isinstance(target, HigherOrderOperator) or target.__name__ == "autograd_function_apply":
             return target(*args, **kwargs)
-        if target.name() in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
+        if target.__name__ in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
             return _Runner(args[0], self._tracer).run(*args[1:])
         raise Error(
-            f"Unsupported ops found: the poptorch backend has no `{target.name()}` (at {self._tracer.origin()}); "
+            f"Unsupported ops found: the poptorch backend has no `{target.__name__}` (at {self._tracer.origin()}); "
             "run that part under `torch.compiler.disable`"
         )
 

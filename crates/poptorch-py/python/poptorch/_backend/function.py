@@ -33,7 +33,7 @@ class CompiledFunction:
             with torch.enable_grad():
                 # The backward pass needs the values from before any change.
                 tensors = [_plain(args[at].clone() if at in self._changed else args[at]) for at in self.positions]
-                results = self._conclude(args, _Node.apply(self, *tensors))  # type: ignore[no-untyped-call]
+                results = self._conclude(args, _Node.apply(self, *tensors))
         torch.set_grad_enabled(captured.is_grad_enabled)
         return results
 

@@ -72,7 +72,7 @@ def _to(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*map(_on_host, args), **kwargs)
 
 
-@intercepts(torch.Tensor.ipu)
+@intercepts(vars(torch._C.TensorBase)["ipu"])
 def _ipu(_: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return x
 

@@ -10,6 +10,8 @@ from .._active import tracer
 from .alias import Alias
 from .callers import batch_counter
 
+_CPU = torch.device("cpu")
+
 
 class Traced(torch.Tensor):
     """A tensor with a type and a shape but no elements."""
@@ -23,7 +25,7 @@ class Traced(torch.Tensor):
     @staticmethod
     def __new__(cls, alias: Alias, capture: object) -> "Traced":
         dtype, shape, strides, offset = alias.layout
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=_CPU)
         tensor.alias, tensor.capture = alias, capture
         return tensor
 
@@ -45,7 +47,7 @@ class Traced(torch.Tensor):
             finally:
                 torch._C._set_meta_in_tls_dispatch_include(was_meta)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"tensor(..., device='ipu:0', size={self.alias.layout.shape}, dtype={self.alias.layout.dtype})"
 
     # PyTorch calls the rest with its dispatcher switched off, and would read memory that is not there.
