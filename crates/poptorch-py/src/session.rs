@@ -91,6 +91,19 @@ impl Session {
         guarded(|| self.ports.run(&mut *self.lock()?, self.mode, &self.timestamps, inputs))
     }
 
+    /// Runs one step, and gives each op's layer, primitive, operands and seconds. The benchmarks read it.
+    fn time_ops(&self, inputs: Vec<HostTensor<'_>>) -> PyResult<Vec<(String, &'static str, String, f64)>> {
+        let mut io = StepIo::new();
+        for ((name, _), input) in self.ports.inputs().zip(&inputs) {
+            io.set(name, input.buffer()?);
+        }
+        let list = |types: &[TensorType]| types.iter().map(TensorType::to_string).collect::<Vec<_>>().join(" ");
+        let ops = self.with(|session| session.profile(self.mode, &io).map_err(raise))?.into_iter().map(|op| {
+            (op.label, op.primitive, format!("{} -> {}", list(&op.inputs), list(&op.outputs)), op.time.as_secs_f64())
+        });
+        Ok(ops.collect())
+    }
+
     /// Copies each weight or buffer into the tensor of its name.
     fn read_weights(&self, tensors: HashMap<String, HostTensor<'_>>) -> PyResult<()> {
         self.with(|session| {
