@@ -424,6 +424,47 @@ def test_anchors_give_gradients_updates_and_inner_tensors():
     assert {*names[:3], "x"} < {*trainer.getTensorNames()} and "UpdatedVar___net.0.bias" not in trainer.getTensorNames()
 
 
+@pytest.mark.parametrize(("accumulation", "replicas"), [(2, 1), (1, 2)])
+def test_an_update_is_anchored_with_accumulation_or_replicas(accumulation, replicas):
+    (model, twin), inputs, options = with_twin(Regression()), batch(), batched(1, accumulation, replicas)
+    options.anchorTensor("new", "UpdatedVar___net.0.weight")
+    options.anchorTensor("old", "net.0.weight")
+    trainer = trainingModel(model, options)
+    for _ in range(2):
+        old = twin.net[0].weight.repeat(replicas, 1)
+        trainer(*inputs), train_eagerly(twin, *inputs, micro_batches=2)
+        found = [trainer.getAnchoredTensor(name) for name in ("old", "new")]
+        assert_close(found, [old, twin.net[0].weight.repeat(replicas, 1)])
+    for name, mode, message in [("net.0.weight", OutputMode.All, "OutputMode.Final"), ("x", None, "names nothing")]:
+        options = batched(1, accumulation, replicas)
+        options.anchorTensor("new", f"UpdatedVar___{name}", mode)
+        with pytest.raises(poptorch.Error, match=message):
+            trainingModel(Regression(), options)(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "tail", "count"),
+    [
+        ("mean", lambda loss: (0 * loss, loss + 1), 1),
+        ("none", torch.mean, 1),
+        ("mean", lambda loss: (loss, loss.detach().half().view(1)), 0),
+        ("none", lambda loss: loss * 2, 0),
+        ("mean", lambda loss: poptorch.identity_loss(loss * 1, "sum"), 0),
+    ],
+)
+def test_arithmetic_after_the_loss_is_not_trained_on_and_warns_once(reduction, tail, count, warnings):
+    def function(self, x, tail=tail):
+        return tail(F.mse_loss(self.net(x), x, reduction=reduction))
+
+    model, twin = with_twin(Lambda(function, net=nn.Linear(3, 3)))
+    trainer = trainingModel(model, Options().recompileForNewShapes())
+    twin.function = functools.partial(function, tail=torch.sum)
+    for x in X, X[:1]:
+        trainer(x), train_eagerly(twin, x)
+    assert_same_state(model, twin)
+    assert ["poptorch.identity_loss" in each for each in warnings] == [True] * count
+
+
 def test_an_anchor_has_its_own_output_mode():
     options = batched(4)
     options.anchorTensor("last", "x", OutputMode.Final)

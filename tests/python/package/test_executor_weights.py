@@ -319,3 +319,160 @@ def test_tensors_that_share_memory_may_be_read_or_be_disjoint():
     trainer(x)
     trainer.destroy()
     assert_close(matrix, expected)
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda model: model.half().float(),
+        lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
+        lambda model: model.net.__setitem__(1, nn.Linear(3, 2)),
+    ],
+)
+def test_inference_sees_the_training_of_replaced_tensors(replace):
+    model, (x, target) = Regression(nn.BatchNorm1d(3), nn.Linear(3, 2)), batch()
+    evaluator = inferenceModel(model.eval())
+    evaluator(x), replace(model)
+    trainer, twin = trainingModel(model.train()), copy.deepcopy(model)
+    for _ in range(2):
+        trainer(x, target), train_eagerly(twin.train(), x, target)
+        assert_close(evaluator(x), twin.eval()(x))
+
+
+@pytest.mark.parametrize("is_fetched", [False, True])
+def test_a_new_layer_is_never_overwritten(is_fetched):
+    (trainer, model, twin), inputs = trained_once(), batch()
+    if is_fetched:
+        model.state_dict()
+    model.net[0], twin.net[0] = with_twin(nn.Linear(3, 2))
+    for use in lambda: trainer(*inputs), trainer.copyWeightsToHost:
+        with pytest.raises(poptorch.Error, match="has been replaced.*copyWeightsToDevice"):
+            use()
+        assert_same_state(model, twin)
+    trainer.copyWeightsToDevice()
+    assert_close(trainer(*inputs), train_eagerly(twin, *inputs))
+    assert_same_state(model, twin)
+
+
+def test_training_takes_up_new_buffers_and_equal_parameters():
+    (trainer, model, twin), inputs = trained_once(), batch()
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    for value in 1.0, 2.0:
+        for each in model, twin:
+            each.net[1].running_mean = torch.full([2], value)
+        trainer(*inputs), train_eagerly(twin, *inputs)
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize(("has_bias", "size", "message"), [(True, 2, "lost"), (False, 2, "gained"), (None, 5, "shape")])
+def test_a_layer_of_another_form_is_refused(has_bias, size, message):
+    model, x = Regression(nn.Linear(3, 2, bias=bool(has_bias))), torch.randn(4, 3)
+    evaluator = inferenceModel(model)
+    evaluator(x)
+    model.net[0] = nn.Linear(3, size, bias=has_bias is False)
+    with pytest.raises(poptorch.Error, match=message):
+        evaluator.copyWeightsToDevice()
+    trainingModel(model)(x, torch.randn(4, size))
+    with pytest.raises(poptorch.Error, match=message):
+        evaluator(x)
+    evaluator.destroy()
+    assert_close(evaluator(x), model(x))
+
+
+def test_what_bypasses_the_lazy_copy_is_right_after_one():
+    (trainer, model, twin), holder = trained_once(), torch.empty(0)
+    weight, expected = model.net[0].weight, twin.net[0].weight.detach()
+    holder.data, alias = weight, torch.Tensor(weight)
+    trainer.copyWeightsToHostIfNeeded()
+    assert_close([holder, alias, torch.as_tensor(weight, dtype=torch.double).float()], [expected] * 3)
+
+
+def frozen_for_one_use(self, x):
+    self.b.requires_grad_(False)
+    y = self.b(self.a(x)) * (1 + self.b.weight.requires_grad)
+    self.b.requires_grad_(True)
+    return F.mse_loss(y, x)
+
+
+def frozen_between_uses(self, x):
+    y = self.b(x)
+    self.b.weight.requires_grad = False
+    y = self.b(self.a(y))
+    self.b.weight.requires_grad = True
+    return F.mse_loss(self.b(y), x)
+
+
+def frozen_for_good(self, x):
+    self.b.requires_grad_(False)
+    return F.mse_loss(poptorch.for_loop(1, self.b, [self.a(x)])[0], x)
+
+
+def moved_nowhere(self, x):
+    self.a.to(x.device).float().cpu()
+    self.b.to(x).weight.data = self.b.weight.data
+    return F.mse_loss(self.b(self.a(x)), x)
+
+
+@pytest.mark.parametrize("function", [frozen_for_one_use, frozen_between_uses, frozen_for_good, moved_nowhere])
+def test_forward_may_freeze_and_move_layers(function):
+    (model, twin), x = with_twin(Lambda(function, a=nn.Linear(3, 3), b=nn.Linear(3, 3))), torch.randn(4, 3)
+    model.a.bias.grad = torch.ones(3)
+    optimizer, eager = (torch.optim.SGD(each.parameters(), lr=0.1, weight_decay=0.5) for each in (model, twin))
+    trainer = trainingModel(model, optimizer=optimizer)
+    for _ in range(2):
+        assert_close(trainer(x), train_eagerly(twin, x, optimizer=eager))
+    assert_same_state(model, twin)
+    assert all(each.requires_grad for each in model.parameters())
+
+
+def test_a_double_module_may_move_to_its_input():
+    model, twin = with_twin(Lambda(lambda self, x: F.mse_loss(self.to(x).a(x), x), a=nn.BatchNorm1d(3)).double())
+    x = torch.randn(4, 3).double()
+    assert_close(trainingModel(model)(x), train_eagerly(twin, x).float())
+    assert_same_state(model, twin, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("is_on", "message"), [(False, "left with requires_grad=False"), (True, "too late")])
+def test_a_flag_that_one_graph_cannot_follow_is_refused(is_on, message):
+    def function(self, x):
+        loss = F.mse_loss(self.a(x), x)
+        self.a.bias.requires_grad_(is_on)
+        return loss
+
+    model = Lambda(function, a=nn.Linear(3, 3))
+    model.a.bias.requires_grad_(not is_on)
+    with pytest.raises(poptorch.Error, match=message):
+        trainingModel(model)(torch.ones(4, 3))
+    assert model.a.bias.requires_grad != is_on
+
+
+def test_setting_data_rebinds_buffers_and_inputs():
+    def function(self, x):
+        previous, first = self.last.data, x.data
+        self.last.data, self.older.data, x.data = x.clone(), previous, x * 2
+        self.last.add_(1)
+        return first - previous + self.older * x
+
+    model, twin = with_twin(Lambda(function, last=torch.zeros(2), older=torch.zeros(2)))
+    executor = inferenceModel(model)
+    for x in torch.randn(3, 2):
+        given, expected = x.clone(), x.clone()
+        assert_close([executor(given), given], [twin(expected), expected])
+    executor.copyWeightsToHost()
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda self, x: setattr(self.count, "data", x.long()), "cannot become"),
+        (lambda self, x: setattr(x, "data", x[:1]), "is given another type or shape"),
+        (lambda self, x: setattr(self.count, "data", self.weight.data), "share memory"),
+        (lambda self, x: setattr(self.weight, "data", x), "trained and also changed"),
+        (lambda self, x: poptorch.cond(x[0] > 0, lambda: setattr(self.count, "data", x), [], list, []), "a branch"),
+    ],
+)
+def test_data_that_cannot_be_set_is_refused(change, message):
+    model = Lambda(lambda self, x: change(self, x), count=torch.zeros(2), weight=nn.Parameter(torch.ones(2)))
+    with pytest.raises(poptorch.Error, match=message):
+        trainingModel(model)(torch.ones(2))

@@ -1,5 +1,6 @@
 """Views, in-place changes, `no_grad` and refusals in a capture, against eager PyTorch."""
 
+import numpy as np
 import pytest
 import torch
 from compiled import assert_like_eager, run_compiled
@@ -49,6 +50,33 @@ def change_through_detach_and_data(x, y):
     return z * x.detach()
 
 
+def set_data_leaves_earlier_aliases(x, y):
+    z = x + y
+    kept, row = z.detach(), z[0]
+    z.data = z.data.sign()
+    return kept, row + 0, z * y
+
+
+def set_data_shares_the_new_memory(x, y):
+    z, new = x + y, y.detach() * 2
+    z.data = new
+    new.add_(1)
+    z[0] += x[1]
+    return z + 0, new
+
+
+def set_data_changes_type_and_shape(x, y):
+    z = x.long()
+    z.data = y.t()[1:] / 4
+    return z, z.shape[0], z.element_size(), z.t() * x[:, 1:]
+
+
+def unneeded_freezing_loses_no_gradient(x, y):
+    total = torch.zeros(3, 4).requires_grad_(False)
+    total += x
+    return total * torch.Tensor(y), total.requires_grad
+
+
 def reshape_in_place(x, y):
     z = x * y
     z.unsqueeze_(0).transpose_(1, 2).squeeze_(0)
@@ -86,6 +114,10 @@ def list_of_scalars(x, y):
         write_through_chunks,
         change_under_no_grad,
         change_through_detach_and_data,
+        set_data_leaves_earlier_aliases,
+        set_data_shares_the_new_memory,
+        set_data_changes_type_and_shape,
+        unneeded_freezing_loses_no_gradient,
         reshape_in_place,
         out_arguments,
         strided_windows,
@@ -137,3 +169,19 @@ def test_a_tensor_that_outlives_its_capture_says_so():
 def test_wrong_arguments_get_pytorchs_error():
     with pytest.raises(RuntimeError, match="broadcast|must match"):
         run_compiled(torch.add, [torch.ones(2), torch.ones(3)])
+
+
+@pytest.mark.parametrize("to_array", [lambda x: x.numpy(), np.asarray])
+@pytest.mark.parametrize("outer", [None, torch.ones(2)])
+def test_a_constants_array_is_read_only(to_array, outer):
+    def array():
+        return to_array(torch.ones(2) if outer is None else outer)
+
+    assert_like_eager(lambda x: x * float(array().sum()), torch.randn(2))
+    with pytest.raises(ValueError, match="read-only"):
+        run_compiled(lambda x: array().fill(2), [torch.ones(2)])
+
+
+def test_retain_grad_points_to_anchors():
+    with pytest.raises(poptorch.Error, match="anchorTensor"):
+        run_compiled(lambda x: (x * 2).retain_grad(), [torch.ones(2)])

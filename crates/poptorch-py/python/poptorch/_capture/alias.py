@@ -99,6 +99,25 @@ class Alias:
             alias._history = Storage(value, layout)
         return alias
 
+    def frozen(self) -> "Alias":
+        """The same tensor, while no gradient flows to it."""
+        return Alias(self.storage, self.layout, (self, tracer().detached))
+
+    def with_history(self, old: Value) -> "Alias":
+        """A tensor in the same memory, whose gradient flows as if it were `old`."""
+        alias = self.viewed(tracer().detached, self.layout)
+        if old.varies:
+            alias._history, alias._seen = Storage(old.to(self.layout.dtype), self.layout), None
+        return alias
+
+    @property
+    def is_view(self) -> bool:
+        return self._parent is not None
+
+    def has_memory_of(self, other: "Alias") -> bool:
+        is_same = self.storage is other.storage and self.layout == other.layout
+        return is_same and self._has_strides and other._has_strides
+
     def strided(self, shape: Sequence[int], strides: Sequence[int], offset: int | None) -> torch.Tensor:
         """`as_strided`, which sees the whole storage in the order of its strides."""
         whole = self.storage.layout

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from .._active import tracer
 from ..poptorch_core import Error
 from .callers import running_frame
-from .traced import Traced
+from .traced import Traced, read_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,12 +64,33 @@ def _is_ipu(_: Any, x: torch.Tensor) -> bool:
 @intercepts(_getter("requires_grad"))
 def _requires_grad(func: Any, x: torch.Tensor) -> bool:
     """A `Function` may go by this to leave a gradient out."""
-    return bool(func(x)) or (isinstance(x, Traced) and tracer().read(x).varies)
+    flag = tracer().flags.get(x)
+    return bool(func(x) if flag is None else flag) or (isinstance(x, Traced) and tracer().read(x).varies)
+
+
+@intercepts(torch.Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__)
+def _set_requires_grad(func: Any, x: torch.Tensor, requires_grad: bool = True) -> torch.Tensor | None:
+    with tracer().paused():
+        # For PyTorch's own checks.
+        func(torch.empty(0, dtype=x.dtype, device=_CPU), requires_grad)
+    tracer().set_requires_grad(x, requires_grad)
+    return x if func is torch.Tensor.requires_grad_ else None
+
+
+@intercepts(torch.Tensor.retain_grad)
+def _retain_grad(*_: Any) -> None:
+    raise Error(
+        "`retain_grad` cannot be used in a compiled model, whose tensors have no `grad`; "
+        'give `Options.anchorTensor` "Gradient___" and a name from `getTensorNames()`'
+    )
 
 
 @intercepts(torch.Tensor.to)
-def _to(func: Any, *args: Any, **kwargs: Any) -> Any:
-    return func(*map(_on_host, args), **kwargs)
+def _to(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = func(x, *map(_on_host, args), **kwargs)
+    # `module.to(input)` changes nothing in a `float64` module, though the input says here that it is `float32`.
+    is_same_in_graph = x.dtype != result.dtype == tracer().device_type(x.dtype)
+    return x if is_same_in_graph and running_frame("torch.nn.modules.module", "_apply") else result
 
 
 @intercepts(vars(torch._C.TensorBase)["ipu"])
@@ -84,16 +105,21 @@ def _data(_: Any, x: torch.Tensor) -> torch.Tensor:
 
 @intercepts(vars(torch._C.TensorBase)["data"].__set__)
 def _set_data(_: Any, x: torch.Tensor, new: torch.Tensor) -> None:
-    if x.shape != new.shape:
-        raise Error(f"`.data` of shape {list(x.shape)} is set to one of {list(new.shape)}, but shapes are static")
-    x.detach().copy_(new)
+    if not isinstance(new, torch.Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(new).__name__}")
+    tracer().rebind(x, new)
 
 
-@intercepts(*(getattr(torch.Tensor, name) for name in ["tolist", "numpy", "__float__", "__int__", "__index__"]))
-def _read(func: Any, x: torch.Tensor, **kwargs: Any) -> Any:
+@intercepts(*(getattr(torch.Tensor, name) for name in ["tolist", "__float__", "__int__", "__index__"]))
+def _read(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     elements = tracer().elements_of(tracer().read(x))
     with tracer().paused():
-        return func(elements, **kwargs)
+        return func(elements, *args, **kwargs)
+
+
+@intercepts(torch.Tensor.numpy, torch.Tensor.__array__)
+def _numpy(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return read_only(_read(func, x, *args, **kwargs))
 
 
 @intercepts(torch.Tensor.__repr__, torch.Tensor.__format__)

@@ -29,16 +29,20 @@ class Traced(torch.Tensor):
         tensor.alias, tensor.capture = alias, capture
         return tensor
 
-    def __init__(self, alias: Alias, capture: object) -> None:
-        pass
+    def __init__(self, *_: object) -> None:
+        """Python also calls this on the result of `torch.Tensor(x)`."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return tracer().dispatcher.dispatch(func, args, kwargs or {})
 
     def become(self, alias: Alias) -> None:
-        """Takes another shape, and perhaps another storage, as `unsqueeze_` and `out=` need."""
-        self.alias = alias
+        """Takes another shape, and perhaps another storage and type, as `unsqueeze_`, `out=` and `.data =` need."""
+        was_of_type, self.alias = self.alias.layout.dtype == alias.layout.dtype, alias
+        if not was_of_type:
+            with torch._C.DisableTorchFunction(), no_dispatch():
+                self.data = Traced(alias, self.capture)
+            return
         was_meta = torch._C._meta_in_tls_dispatch_include()
         with no_dispatch():
             torch._C._set_meta_in_tls_dispatch_include(True)
@@ -76,10 +80,16 @@ class Traced(torch.Tensor):
         return self._converted(torch.Tensor.tolist)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._converted(torch.Tensor.numpy)
+        return read_only(self._converted(torch.Tensor.numpy))
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         return self.detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._converted(lambda elements: elements.__reduce_ex__(protocol))
+
+
+def read_only(array: Any) -> Any:
+    """A NumPy array of a tensor's elements is a copy here, so a write to it would be lost."""
+    array.flags.writeable = False
+    return array

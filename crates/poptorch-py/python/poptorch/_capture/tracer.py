@@ -13,6 +13,7 @@ from ..poptorch_core import Error
 from . import subscript as subscript
 from .alias import Alias, Storage, View
 from .dispatch import Dispatcher
+from .freezing import Flags
 from .functions import Interceptor
 from .layout import Layout
 from .origin import Origin, find_origin
@@ -62,10 +63,12 @@ class Tracer:
         self.host_functions: set[str] = set()
         #: The user's line, where Python's stack does not have it.
         self.given_location: tuple[str, int] | None = None
+        self.flags = Flags()
         self._layer_names, self._location_excludes = layer_names or {}, location_excludes
         self._identity = object()
         # Each tensor is kept, so that no other takes its id.
         self._real: dict[int, tuple[torch.Tensor, Alias]] = {}
+        self._rebound: dict[int, torch.Tensor] = {}
         self._refusals: dict[str, None] = {}
 
     @contextmanager
@@ -115,6 +118,16 @@ class Tracer:
         return value
 
     def alias_of(self, tensor: torch.Tensor) -> Alias:
+        alias = self._own_alias(tensor)
+        if not isinstance(tensor, Traced):
+            self.flags.note_use(tensor)
+        return alias.frozen() if self.flags.is_frozen(tensor) else alias
+
+    def set_requires_grad(self, tensor: torch.Tensor, is_on: bool) -> None:
+        with self.paused():
+            self.flags.set(tensor, is_on, has_gradient=self._own_alias(tensor).read().varies)
+
+    def _own_alias(self, tensor: torch.Tensor) -> Alias:
         if isinstance(tensor, Traced):
             if tensor.capture is not self._identity:
                 raise Error("a tensor that was made while another model was compiled has no values; make it again")
@@ -154,9 +167,39 @@ class Tracer:
         alias.write(value if torch.is_grad_enabled() else with_gradient_of(value, alias.read()))
         return tensor
 
+    def rebind(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
+        """`tensor.data = new`: it takes the memory of `new` and keeps its own gradient. Its views keep the old."""
+        if new is tensor:
+            return
+        old, source = self._own_alias(tensor), self._own_alias(new)
+        if old.has_memory_of(source):
+            return
+        if old.storage.refusal is not None and not old.is_view:
+            raise Error(old.storage.refusal)
+        if old.region is not self.region:
+            self.region.require_inline("it sets the `.data` of a tensor from outside it")
+            raise Error("a branch sets the `.data` of a tensor from outside it; change that with `copy_`")
+        value, (dtype, shape, *_) = old.read(), source.layout
+        fits = shape == value.shape and dtype.is_floating_point
+        if (value.varies and not fits) or (not isinstance(tensor, Traced) and source.layout[:2] != old.layout[:2]):
+            raise Error(
+                f"`.data` of {value.dtype} {list(value.shape)} is set to {dtype} {list(shape)}, which a parameter, a "
+                "buffer or a tensor with a gradient cannot become; assign the new tensor to a name"
+            )
+        if isinstance(tensor, Traced):
+            tensor.become(source.with_history(value))
+        else:
+            self._real[id(tensor)] = tensor, source.with_history(value)
+        self._rebound[id(tensor)] = tensor
+
+    def is_rebound(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._rebound
+
     def new_value(self, tensor: torch.Tensor) -> Value | None:
-        """What an input, a parameter or a buffer holds now, if it has been changed in place."""
-        storage = self.alias_of(tensor).storage
+        """What an input, a parameter or a buffer holds now, if it has been changed in place or rebound."""
+        if self.is_rebound(tensor):
+            return self._own_alias(tensor).read()
+        storage = self._own_alias(tensor).storage
         return None if storage.value is storage.first_value else storage.value
 
     def elements_of(self, value: Value) -> torch.Tensor:

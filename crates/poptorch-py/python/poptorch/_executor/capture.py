@@ -10,11 +10,12 @@ import torch
 
 from .. import _ops, _placement
 from .._aten.value import Value, op
+from .._capture.alias import Alias, Storage
 from .._capture.tracer import Tracer
 from .._core import Graph
 from ..options import Options
 from ..poptorch_core import Error
-from . import replica_groups
+from . import loss, replica_groups
 from .arguments import Arguments
 from .batching import Batching
 from .memory import check_unshared
@@ -51,7 +52,8 @@ class Capture:
     hidden_inputs: tuple[torch.Tensor, ...]
 
 
-def capture(recipe: Recipe, arguments: Arguments) -> Capture:
+def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
+    """Only a model's first capture gives warnings."""
     model, options, trained = recipe.model, recipe.options, recipe.trained or ()
     batching, state = Batching.of(options), model.state()
     shapes = [batching.micro_shape(name, shape) for name, _, shape in arguments.tensors]
@@ -85,12 +87,17 @@ def capture(recipe: Recipe, arguments: Arguments) -> Capture:
         ):
             results = leaves.describe("output", model.function(*args, **kwargs))
 
-        outputs = {name: tracer.read(tensor) for name, tensor in zip(*_named(leaves), strict=True)}
+        if tracer.is_training:
+            with tracer.paused():
+                tracer.flags.check(state, trained)
+        _check_rebound(tracer, state)
+        returned = {name: tracer.read(tensor) for name, tensor in zip(*_named(leaves), strict=True)}
+        outputs = dict(returned)
         _ops.check_overlap(tracer, options, input_values, list(outputs.values()))
         changed_inputs = {}
-        for at, (name, alias) in enumerate(zip(names, aliases, strict=True)):
-            if alias.storage.value is not alias.storage.first_value:
-                outputs[f"new {name}"], changed_inputs[f"new {name}"] = alias.storage.value, at
+        for at, (name, given, alias) in enumerate(zip(names, inputs, aliases, strict=True)):
+            if (new := _new_input(tracer, name, given, alias)) is not None:
+                outputs[f"new {name}"], changed_inputs[f"new {name}"] = new, at
         for name, value in outputs.items():
             # A constant would be returned once, and not for each micro-batch.
             tracer.builder.output(name, (value if value.varies else op("fork", value)).id)
@@ -100,10 +107,12 @@ def capture(recipe: Recipe, arguments: Arguments) -> Capture:
             tracer.builder.update(olds[name].id, new.id)
         losses = tracer.final_losses() if tracer.is_training else []
         if len(losses) == 1:
-            tracer.builder.set_loss(_total(losses[0]).id)
+            tracer.builder.set_loss(loss.total(losses[0]).id)
+            if is_first:
+                loss.warn_of_later_arithmetic(tracer, losses[0], returned)
 
     if tracer.is_training:
-        _check_loss_count(len(losses))
+        loss.check_count(len(losses))
     changed = {*trained, *news}
     check_unshared(state, changed, "make them one object, as in `a.weight = b.weight`, or clone one")
     hidden = (replica_groups.replica_numbers(batching),) if groups else ()
@@ -135,19 +144,19 @@ def _distinct(names: list[str], taken: Collection[str]) -> list[str]:
     return list(found)
 
 
-def _total(loss: Value) -> Value:
-    """That whose gradient is the one that seeding `loss` with ones gives."""
-    return loss.to(torch.float32).sum() if loss.ndim else loss
+def _new_input(tracer: Tracer, name: str, tensor: torch.Tensor, first: Alias) -> Value | None:
+    """What the caller's tensor is to hold after the call, if the model has changed it."""
+    if not tracer.is_rebound(tensor):
+        return None if first.storage.value is first.storage.first_value else first.storage.value
+    if tracer.alias_of(tensor).layout[:2] != first.layout[:2]:
+        raise Error(f"the `.data` of the input {name} is given another type or shape; assign the new tensor to a name")
+    return tracer.read(tensor)
 
 
-def _check_loss_count(count: int) -> None:
-    if count == 0:
-        raise Error(
-            "Couldn't find a loss in the model; have `forward` call one of PyTorch's losses, "
-            "or mark your own with `poptorch.identity_loss`"
-        )
-    if count > 1:
-        raise Error(
-            f"Multiple independent losses found in the model, {count} in all; "
-            "combine them, and mark the result with `poptorch.identity_loss`"
-        )
+def _check_rebound(tracer: Tracer, state: dict[str, torch.Tensor]) -> None:
+    """The next call starts with a separate copy of each."""
+    owners: dict[Storage, str] = {}
+    for name, tensor in state.items():
+        other = owners.setdefault(tracer.alias_of(tensor).storage, name)
+        if other != name:
+            raise Error(f"`{other}` and `{name}` are made to share memory by setting `.data`; set it to a clone")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -68,6 +69,20 @@ class Model:
         for name, tensor in self.module.named_parameters():
             if tensor.requires_grad and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
                 raise Error(f"the parameter `{name}` has a backward hook, {cure}")
+
+
+class Places:
+    """Which objects a module's layers, parameters and buffers are. It is quick enough to be asked in each call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tables: list[Any] = [
+            table for layer in module.modules() for table in (layer._parameters, layer._buffers, layer._modules)
+        ]
+        entries = [(table, *entry) for table in tables if isinstance(table, dict) for entry in table.items()]
+        self._tables, self._keys, self._members = ([entry[at] for entry in entries] for at in range(3))
+
+    def are_unchanged(self) -> bool:
+        return all(map(operator.is_, map(dict.get, self._tables, self._keys), self._members))
 
 
 def _module_of(function: Callable[..., Any]) -> nn.Module:

@@ -13,6 +13,7 @@ from .. import _core, _environment
 from .._logging import logger
 from ..options import Options
 from ..poptorch_core import Error
+from .anchors import Anchors
 from .arguments import Arguments
 from .batching import Batching
 from .capture import Recipe, capture
@@ -38,17 +39,16 @@ class Program:
         options: _core.Options,
         optimizer: _core.Optimizer | None,
         executable: str | None = None,
+        *,
+        is_first: bool,
     ) -> None:
         self.arguments = arguments
         self._batching = Batching.of(recipe.options)
-        self._anchor_names = list(recipe.options._anchors)
         self._warned: set[str] = set()
-        anchors = [
-            (f"anchor {short}", long, None if mode is None else (mode.name, period))
-            for short, (long, mode, period) in recipe.options._anchors.items()
-        ]
         with _progress(recipe.options):
-            found = capture(recipe, arguments)
+            found = capture(recipe, arguments, is_first=is_first)
+            self._anchors = Anchors(recipe, found.changed_state)
+            self._has_anchors, anchors = bool(recipe.options._anchors), self._anchors.native
             self._hidden_inputs, self._changed_inputs = found.hidden_inputs, list(found.changed_inputs.values())
             self._build, self._result_count = found.results.build, found.result_count
             self.session = _core.Session(
@@ -75,11 +75,11 @@ class Program:
         """What the model returns. The inputs that it changed are written back to the caller's `tensors`."""
         count = self._result_count
         self.anchored = {}
-        if len(outputs) > count:
+        if self._has_anchors or self._changed_inputs:
             for at, new in zip(self._changed_inputs, outputs[count:], strict=False):
                 with torch.inference_mode(tensors[at].is_inference()):
                     tensors[at].detach().copy_(self._batching.as_input(new, tensors[at].shape))
-            self.anchored = dict(zip(self._anchor_names, outputs[count + len(self._changed_inputs) :], strict=True))
+            self.anchored = self._anchors.collect(outputs[count + len(self._changed_inputs) :], self.session)
         for output in outputs:
             output.__dict__ = _OUTPUT_ATTRIBUTES.copy()
         return self._build(outputs)

@@ -95,9 +95,8 @@ class Runner:
             trained = None if description is None else description.trained
             recipe = Recipe(self.model, self.options, trained, modes or self.model.modes())
             arguments = Arguments(self.model.signature, call)
-            program = Program(
-                recipe, arguments, options, None if description is None else description.native, executable
-            )
+            native = None if description is None else description.native
+            program = Program(recipe, arguments, options, native, executable, is_first=True)
             weights = Weights(self.model, program.session, self.lock, departures)
             weights.changed |= program.changed_state
             seconds, is_offline = time.perf_counter() - start, program.session.is_offline()
@@ -174,6 +173,8 @@ class Runner:
             return compiled.program.session.run(inputs)
         self._upload_state(compiled, self.optimizer)
         weights = compiled.weights
+        if not weights.places.are_unchanged():
+            weights.follow_module(copies_buffers=True)
         # Beforehand, since a run that fails or is interrupted may still have trained.
         if not weights.is_ahead:
             weights.will_be_trained()
@@ -207,7 +208,8 @@ class Runner:
             fetch_all(compiled.weights)
             arguments = Arguments(self.model.signature, call)
             optimizer = None if compiled.description is None else compiled.description.native
-            self._switch(compiled, Program(compiled.recipe, arguments, compiled.native_options, optimizer))
+            program = Program(compiled.recipe, arguments, compiled.native_options, optimizer, is_first=False)
+            self._switch(compiled, program)
         return arguments.collect(call)
 
     def _switch(self, compiled: Compiled, program: Program) -> None:

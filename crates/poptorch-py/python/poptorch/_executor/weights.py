@@ -11,7 +11,7 @@ from .._core import Session
 from ..poptorch_core import Error
 from . import watch
 from .memory import check_dense, unobserved
-from .model import Model
+from .model import Model, Places
 
 _ALIVE: "weakref.WeakSet[Weights]" = weakref.WeakSet()
 _ALIVE_LOCK = threading.RLock()
@@ -36,6 +36,8 @@ class Weights:
         self.is_ahead = False
         #: The names of the tensors that it shares with a model which has been trained since.
         self.stale: frozenset[str] = frozenset()
+        #: The module as it was when its tensors were last taken up.
+        self.places = Places(model.module)
         self._model, self._tensors, self._lock = model, model.state(), lock
         self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
         self._types = {name: _POPTORCH_TYPES.get(each.dtype, each.dtype) for name, each in self._tensors.items()}
@@ -49,7 +51,6 @@ class Weights:
 
     def will_be_trained(self) -> None:
         """Has the module, and the executors that share its tensors, fetch them when they next need them."""
-        self._follow_module()
         self._watched = [self._tensors[name] for name in self.changed]
         for tensor in self._watched:
             watch.watch(tensor, self.fetch)
@@ -57,7 +58,7 @@ class Weights:
         with _ALIVE_LOCK:
             Weights.departures += 1
             for other in _ALIVE:
-                if other is not self and (shared := [name for name, each in other._tensors.items() if id(each) in own]):
+                if other is not self and (shared := other._names_of(own)):
                     other.stale = frozenset([*other.stale, *shared])
         self.is_ahead = True
 
@@ -81,10 +82,13 @@ class Weights:
     def catch_up(self) -> None:
         """Takes the tensors that another executor has trained."""
         stale = self.stale
-        watch.bring_up_to_date([self._tensors[name] for name in stale])
+        if stale and not self.places.are_unchanged():
+            self._check_names(self._model.state())
+            self.to_device(stale & self._tensors.keys())
+        watch.bring_up_to_date([self._tensors.get(name) for name in stale])
         with self._lock:
             if self.stale:
-                self._write(stale)
+                self._write(stale & self._tensors.keys())
             with _ALIVE_LOCK:
                 # It is another object if they have been trained again meanwhile.
                 self.stale = frozenset() if self.stale is stale else self.stale
@@ -92,7 +96,8 @@ class Weights:
     def to_host(self) -> None:
         self.catch_up()
         with self._lock:
-            self._follow_module()
+            if not self.places.are_unchanged():
+                self.follow_module(copies_buffers=False)
             self._read(self._tensors)
             self.is_ahead = False
             self.fetch()
@@ -101,16 +106,41 @@ class Weights:
         """Copies the tensors of these `names`, or all, as the module now has them."""
         state, stale = self._model.state(), self.stale
         chosen = list(self._tensors if names is None else names)
-        if names is None:
+        if names is None or not self.places.are_unchanged() or not state.keys() >= set(chosen):
             self.fetch()
+            self._check_names(state)
         watch.bring_up_to_date([state.get(name) for name in chosen])
         with self._lock:
             for name in chosen:
-                self._check_shape(name, state.get(name, self._tensors[name]))
-            self._follow_module()
+                self._check_shape(name, state[name])
+            self._take_up({name: state[name] for name in chosen})
             self._write(chosen)
             with _ALIVE_LOCK:
                 self.stale = stale.difference(chosen) if self.stale is stale else self.stale
+
+    def follow_module(self, *, copies_buffers: bool) -> None:
+        """Takes up the tensors that have replaced others, as a cast's buffers do.
+
+        It refuses a parameter with other values, which must be neither overwritten nor trained unasked.
+        """
+        self.fetch()
+        state = self._model.state()
+        self._check_names(state)
+        replaced = {name: new for name, new in state.items() if new is not self._tensors[name]}
+        watch.bring_up_to_date(replaced.values())
+        with self._lock, unobserved():
+            for name, new in replaced.items():
+                self._check_shape(name, new)
+            edited = [name for name, new in replaced.items() if not torch.equal(new, self._tensors[name].to(new.dtype))]
+            for name in edited:
+                if isinstance(state[name], torch.nn.Parameter):
+                    raise Error(
+                        f"`{name}` has been replaced since the model was compiled; call `copyWeightsToDevice()` to "
+                        "put it in the old one's place, or `destroy()` and wrap the model again"
+                    )
+            self._take_up(replaced)
+            if copies_buffers:
+                self._write(edited)
 
     def will_be_detached(self, *, is_trained: bool) -> None:
         """Notes the module's tensors that lack something of the device's: a buffer's changes, or a float's low bits."""
@@ -135,11 +165,23 @@ class Weights:
         with self._lock, unobserved():
             return self.session.optimizer_state()
 
-    def _follow_module(self) -> None:
-        """Takes up the tensors that have replaced others, as after `load_state_dict(assign=True)`."""
-        with unobserved():
-            fitting = {name: new for name, new in self._model.state().items() if new.shape == self._shapes.get(name)}
-        self._tensors = self._tensors | fitting
+    def _names_of(self, ids: set[int]) -> list[str]:
+        """The names of the tensors with these `ids`, which may have replaced those that it was compiled with."""
+        now = {} if self.places.are_unchanged() else self._model.state()
+        return [name for name, each in [*self._tensors.items(), *now.items()] if id(each) in ids]
+
+    def _take_up(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = self._tensors | tensors
+        if not self.places.are_unchanged():
+            state = self._model.state()
+            if all(state.get(name) is each for name, each in self._tensors.items()):
+                self.places = Places(self._model.module)
+
+    def _check_names(self, state: dict[str, torch.Tensor]) -> None:
+        if different := state.keys() ^ self._tensors.keys():
+            name = min(different)
+            change = "gained" if name in state else "lost"
+            raise Error(f"the module has {change} `{name}` since it was compiled; call `destroy()` after such a change")
 
     def _check_shape(self, name: str, tensor: torch.Tensor) -> None:
         with unobserved():
