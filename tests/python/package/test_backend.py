@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import poptorch
+from poptorch._backend import compile_graph
 
 
 @pytest.fixture(autouse=True)
@@ -143,3 +144,92 @@ def test_an_unsupported_operator_is_named_with_its_line():
     line = function.__code__.co_firstlineno + 1
     with pytest.raises(poptorch.Error, match=rf"(?s)Unsupported ops found.*airy_ai.*test_backend.py:{line}"):
         compiled(function)(torch.ones(2))
+
+
+def test_tensors_that_the_graph_holds_are_read_in_each_call():
+    scale = torch.ones(2)
+    torch._dynamo.mark_static_address(scale, guard=True)
+    runner, x = compiled(lambda x: checkpoint(lambda y: y * scale, x + scale, use_reentrant=False)), torch.randn(2)
+    for _ in range(2):
+        assert_close(runner(x), (x + scale) * scale)
+        scale.add_(1)
+
+
+def test_a_submodule_that_the_graph_calls_trains():
+    eager = Net()
+    ours = copy.deepcopy(eager)
+    graph, x = compile_graph(torch.fx.symbolic_trace(ours), []), torch.randn(3, 2, 6, 6)
+    graph._graph.graph.output_node().args = (graph._graph.graph.output_node().args,)
+    for _ in range(2):
+        for model, y in [(eager, eager(x)), (ours, graph(x)[0])]:
+            y.square().mean().backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_whole_step_with_clipping_follows_eager(foreach):
+    def train(model, wrap):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, foreach=foreach)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        for x in batches:
+            step(x)
+        return model.state_dict()
+
+    model, batches = nn.Linear(4, 4), torch.randn(3, 2, 4)
+    assert_close(train(copy.deepcopy(model), compiled), train(model, lambda step: step))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.as_strided((2,), (1,), 3) * 1,
+        lambda x: x.as_strided((2,), (2,), 4),
+        lambda x: x[1:].as_strided((2,), (1,)),
+        lambda x: torch.as_strided_scatter(x, x[:2] * -1, (2,), (1,), 3),
+        lambda x: torch.ops.aten.as_strided.default(x, (2,), (1,), 3) * 1,
+        lambda x: x * x.storage_offset(),
+        lambda x: x[1:].view(torch.int32),
+    ],
+)
+def test_offsets_count_from_the_start_of_a_sliced_arguments_memory(function):
+    runner, whole = compiled(function), torch.arange(12.0)
+    for start in [0, 2, 3, 2]:
+        assert_close(runner(whole[start : start + 8]), function(whole[start : start + 8]))
+
+
+def test_slices_share_a_program_unless_it_depends_on_their_offsets():
+    graph = compile_graph(torch.fx.symbolic_trace(lambda x: (x[1:] * 2,)), [])
+    for row in torch.randn(3, 4):
+        assert_close(graph(row)[0], row[1:] * 2)
+    assert len(graph._functions) == 1
+
+
+def hooked(x):
+    y = x * 2
+    y.register_hook(lambda gradient: -gradient)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (torch.func.grad(lambda x: x.sin().sum()), "torch.func.grad"),
+        (lambda x: torch.func.jvp(torch.sin, (x,), (x,)), "torch.func.jvp"),
+        (hooked, "register_hook"),
+    ],
+)
+def test_autograd_inside_a_graph_is_refused_with_a_cure_that_works(function, name):
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(poptorch.Error, match=rf"backend has no `{name}`.*torch.compiler.disable"):
+        compiled(function)(x)
+    assert torch._C._functorch.peek_interpreter_stack() is None
+    disabled = torch.compiler.disable(function)
+    assert_close(compiled(lambda x: disabled(x * 2))(x), function(x * 2))

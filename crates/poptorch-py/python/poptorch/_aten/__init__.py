@@ -13,8 +13,10 @@ from . import ctc as ctc
 from . import draws as draws
 from . import elementary as elementary
 from . import embeddings as embeddings
+from . import foreach as foreach
 from . import geometry as geometry
 from . import graphs as graphs
+from . import grouped as grouped
 from . import indexing as indexing
 from . import logic as logic
 from . import losses as losses

@@ -220,3 +220,9 @@ def gcd(x: Value, y: Value) -> Value:
 def lcm(x: Value, y: Value) -> Value:
     divisor = gcd(x, y)
     return absolute(x / where(divisor.eq(0), 1, divisor) * y)
+
+
+@rule("prims::fma", promote=3)
+def fused_multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """Dynamo writes `add_` and `addcmul_` so when their factor is a tensor, as in optimizers."""
+    return a * b + c

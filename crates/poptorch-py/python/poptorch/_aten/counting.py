@@ -71,15 +71,18 @@ def bincount(x: Value, weights: Value | None, length: int) -> Value:
 
 @rule("histc", is_checked=False)
 def histc(x: Value, bins: int, least: float, greatest: float) -> Value:
-    if bins < 1 or not x.dtype.is_floating_point or not -math.inf < least <= greatest < math.inf:
-        raise RuntimeError("histc takes floats, at least one bin, and a finite range whose max is larger than its min")
-    x = flat(x.detach())
+    if bins < 1 or x.dtype == torch.bool or not -math.inf < least <= greatest < math.inf:
+        raise RuntimeError("histc takes numbers, one bin or more, and a finite range whose max is above its min")
+    dtype, x = x.dtype, flat(x.detach())
+    if not dtype.is_floating_point:
+        # PyTorch counts integers on every device but the CPU, and models that see an IPU rely on it.
+        x, least, greatest = x.to(torch.int64), int(least), int(greatest)
     low, high = x.like(least), x.like(greatest)
     if least == greatest and x.numel:
         low, high = x.reduce("min"), x.reduce("max")
     low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
     index = ((x - low) * bins / (high - low)).to(torch.int64).minimum(bins - 1)
-    return counts(where((x >= low) & (x <= high), index, bins), bins + 1).slice(0, 0, bins).to(x.dtype)
+    return counts(where((x >= low) & (x <= high), index, bins), bins + 1).slice(0, 0, bins).to(dtype)
 
 
 @rule("repeat_interleave.Tensor", is_checked=False)

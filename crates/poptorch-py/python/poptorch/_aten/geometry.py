@@ -7,7 +7,7 @@ import torch
 
 from .._active import tracer
 from .positions import gather
-from .table import Unsupported, expected, rule
+from .table import Unsupported, decomposition, expected, rule
 from .value import Value, concat, constant, full, op, where, with_gradient_of
 from .views import diagonal, transpose
 
@@ -51,7 +51,8 @@ def pdist(x: Value, order: float) -> Value:
     return _length(gather(x, firsts) - gather(x, seconds), order)
 
 
-@rule("_fft_r2c", "_fft_c2r", "_fft_c2c", "view_as_complex", "complex", "polar", is_checked=False)
+@rule("_fft_r2c", "_fft_c2r", "_fft_c2c", "complex", "polar", is_checked=False)
+@decomposition("view_as_complex", is_checked=False)
 def make_complex(*_: object) -> NoReturn:
     raise Unsupported(
         "needs complex tensors, which there are none of; keep the real and the imaginary parts in real tensors, "

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from ..poptorch_core import Error
 from .capture import capture
 from .function import CompiledFunction
+from .held import Held
 
 #: How many programs are kept for a graph with dynamic shapes.
 _KEPT = 32
@@ -27,6 +28,9 @@ class CompiledGraph:
 
     def __init__(self, graph: GraphModule) -> None:
         self._graph = graph
+        self._held = Held(graph)
+        # Few graphs do, and the others must not be compiled again for each slice of a data set.
+        self._depends_on_offsets = False
         self._functions: OrderedDict[Hashable, CompiledFunction] = OrderedDict()
         # Dynamo passes a Python float that has changed as a tensor, and reads it back with `item`.
         placeholders = graph.graph.find_nodes(op="placeholder")
@@ -35,12 +39,22 @@ class CompiledGraph:
         ]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        key = torch.is_grad_enabled(), *map(_signature, args, self._is_number)
-        function = self._functions.pop(key, None) or CompiledFunction(capture(self._graph, args, self._is_number))
+        held = self._held.tensors()
+        args, is_number = (*args, *held), self._is_number + [False] * len(held)
+        key = self._key(args, is_number)
+        function = self._functions.pop(key, None)
+        if function is None:
+            function = CompiledFunction(capture(self._graph, args, is_number))
+            self._depends_on_offsets |= function.captured.depends_on_offsets
+            key = self._key(args, is_number)
         self._functions[key] = function
         if len(self._functions) > _KEPT:
             self._functions.popitem(last=False)
         return function(args)
+
+    def _key(self, args: Sequence[Any], is_number: Sequence[bool]) -> Hashable:
+        offsets = [x.storage_offset() for x in args if isinstance(x, torch.Tensor)] if self._depends_on_offsets else []
+        return torch.is_grad_enabled(), *map(_signature, args, is_number), *offsets
 
 
 def _signature(arg: Any, is_number: bool) -> object:

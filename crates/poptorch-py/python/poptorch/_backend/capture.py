@@ -1,7 +1,8 @@
 """From one of Dynamo's graphs to a forward and a backward program."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +12,20 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from .._aten.value import Value
 from .._capture.alias import Storage
+from .._capture.functions import not_in_backend
 from .._capture.layout import Layout
-from .._capture.tracer import Tracer
+from .._capture.tracer import Tracer, check_real
 from .._core import Program
 from ..poptorch_core import Error
 from .results import Computed, Fixed, Result, Shared
+
+#: The nodes with which autograd's transforms begin, before they have changed the thread's state.
+_DIFFERENTIATING = {
+    "_saved_tensors_hooks_disable": "torch.func.grad`, `vjp` or `jacrev",
+    "_grad_increment_nesting": "torch.func.grad`, `vjp` or `jacrev",
+    "_jvp_increment_nesting": "torch.func.jvp` or `jacfwd",
+    "_enter_dual_level": "torch.autograd.forward_ad",
+}
 
 
 @dataclass
@@ -35,27 +45,46 @@ class Captured:
     varying: list[bool] = field(default_factory=list)
     #: The graph may leave the mode changed, if it ends inside a `no_grad`.
     is_grad_enabled: bool = True
+    #: Whether the programs hold only for arguments that start at the same places in their memory.
+    depends_on_offsets: bool = False
 
 
 def capture(graph: GraphModule, args: Sequence[Any], is_number: Sequence[bool]) -> Captured:
+    """`args` are the graph's arguments, and then the tensors that it holds."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
     tensors = {at: arg for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and not is_number[at]}
-    for tensor in tensors.values():
+    for at, tensor in tensors.items():
+        check_real(f"`{placeholders[at].name}`" if at < len(placeholders) else "an attribute", tensor.dtype)
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
             raise Error(f"the poptorch backend takes only dense tensors on the CPU, not one on {tensor.device}")
-    types = {at: (Layout.of(x)._replace(offset=0), x.requires_grad) for at, x in tensors.items()}
+    types = {at: (Layout.of(x), x.requires_grad) for at, x in tensors.items()}
     was_enabled = torch.is_grad_enabled()
     tracer = Tracer(is_training=any(varies for _, varies in types.values()), has_poptorch_types=False)
     recorder = _Recorder(tracer)
-    with tracer.tracing(), torch.set_grad_enabled(was_enabled):
+    with _leaving_transforms(), tracer.tracing(), torch.set_grad_enabled(was_enabled):
         given = {at: recorder.input(at, *ty) for at, ty in types.items()}
-        results = _Runner(graph, tracer).run(*(given.get(at, arg) for at, arg in enumerate(args)))
+        for at in range(len(placeholders), len(args)):
+            tracer.substitute(args[at], given[at])
+        results = _Runner(graph, tracer).run(*(given.get(at, args[at]) for at in range(len(placeholders))))
         late = recorder.finish(given, results)
     captured = recorder.captured
+    captured.depends_on_offsets = tracer.has_seen_offsets
     if late:
         captured.forward, captured.backward = Program.halves(tracer.builder.finish(), late)
     else:
         captured.forward, captured.varying = Program(tracer.builder.finish()), [False] * len(captured.varying)
     return captured
+
+
+@contextmanager
+def _leaving_transforms() -> Iterator[None]:
+    """A graph enters and leaves `vmap` by nodes of its own, so an error between them would leave the thread in it."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    except BaseException:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        raise
 
 
 class _Runner(Interpreter):
@@ -71,14 +100,13 @@ class _Runner(Interpreter):
         return super().run_node(n)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if transform := _DIFFERENTIATING.get(getattr(target, "__name__", "")):
+            raise not_in_backend(transform)
         if not isinstance(target, HigherOrderOperator) or target.__name__ == "autograd_function_apply":
             return target(*args, **kwargs)
         if target.__name__ in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
             return _Runner(args[0], self._tracer).run(*args[1:])
-        raise Error(
-            f"Unsupported ops found: the poptorch backend has no `{target.__name__}` (at {self._tracer.origin()}); "
-            "run that part under `torch.compiler.disable`"
-        )
+        raise not_in_backend(target.__name__)
 
 
 def _last_line(stack_trace: str) -> tuple[str, int] | None:
@@ -132,8 +160,9 @@ class _Recorder:
     def _computed(self, value: Value, layout: Layout) -> Computed:
         # In the order of its strides, so that `channels_last` and the like are kept.
         order = sorted(range(value.ndim), key=lambda axis: -layout.strides[axis])
-        if not all(layout.strides) or layout.on_meta_device().is_contiguous():
-            order = sorted(order)
+        with self._tracer.paused():
+            if not all(layout.strides) or layout.on_meta_device().is_contiguous():
+                order = sorted(order)
         stored = value.permute(order)
         self._tracer.builder.output(str(len(self._outputs)), stored.id)
         self._outputs.append(stored)

@@ -135,7 +135,10 @@ class Alias:
             raise Unsupported("takes only a tensor whose memory has no gaps or overlaps; call `contiguous` first")
         is_outside = layout.offset < whole.offset or layout.extent > whole.extent or min(strides, default=0) < 0
         if all(shape) and is_outside:
-            raise RuntimeError(f"as_strided: sizes {shape} and strides {strides} are out of bounds for the storage")
+            raise RuntimeError(
+                f"as_strided: sizes {shape}, strides {strides} and offset {layout.offset} are out of bounds for the "
+                "storage; of an argument that is a slice, only its own elements are there, so pass the whole tensor"
+            )
 
         def read(base: Value) -> Value:
             positions = scalar(layout.offset - whole.offset, torch.int64)

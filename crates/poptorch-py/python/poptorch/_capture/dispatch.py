@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Layouts = tuple[Layout | None, ...]
 
+REAL_PARTS = "keep the real and imaginary parts in tensors of their own"
+
 _HALVES = (torch.float16, torch.bfloat16)
 #: PopTorch's tensors have no 64-bit integers, so it takes these where PyTorch insists on the wider type.
 _WIDER = {torch.int32: torch.int64, torch.float16: torch.float32}
@@ -64,6 +66,8 @@ class Dispatcher(TorchDispatchMode):
             return result
 
     def _apply(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if _is_complex([*args, *kwargs.values()]):
+            raise Unsupported(f"is not implemented for complex numbers; {REAL_PARTS}")
         if operator.entry is not None:
             return self._apply_entry(operator, operator.entry, args, kwargs)
         if (operator.is_in_place or operator.outs) and operator.functional_form is not None:
@@ -216,9 +220,16 @@ class Dispatcher(TorchDispatchMode):
             return args[0]
         tracer = self._tracer
         layouts = self._layouts(operator, args, kwargs)
-        results = [each and tracer.wrap(full(each.shape, 0, each.dtype), each) for each in layouts]
+        results = [each and tracer.wrap(full(each.shape, 0, each.dtype.to_real()), each) for each in layouts]
         returns = [str(each.type) for each in operator.func._schema.returns]
         return results if returns == ["List[Tensor]"] else results[0] if len(returns) == 1 else tuple(results) or None
+
+
+def _is_complex(arg: Any) -> bool:
+    if isinstance(arg, list | tuple):
+        return any(map(_is_complex, arg))
+    dtype = arg.dtype if isinstance(arg, torch.Tensor) else arg
+    return dtype.is_complex if isinstance(dtype, torch.dtype) else isinstance(arg, complex)
 
 
 def _map_tensors(function: Callable[[torch.Tensor], Any], arg: Any) -> Any:

@@ -23,6 +23,10 @@ class Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs = kwargs | {"device": _on_host(kwargs["device"])}
+        # By name, to cover the methods, the functions and the operators.
+        name = getattr(func, "__name__", "")
+        if "as_strided" in name or "storage_offset" in name:
+            tracer().has_seen_offsets = True
         handler = _HANDLERS.get(func)
         if handler is None and isinstance(func, torch._ops.HigherOrderOperator):
             problem = f"{func} is not implemented; `poptorch.for_loop` and `poptorch.cond` are"
@@ -129,7 +133,17 @@ def _describe(_: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
 
 @intercepts(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad, torch.Tensor.register_hook)
 def _autograd(func: Any, *args: Any, **kwargs: Any) -> None:
+    if not tracer().has_poptorch_types:
+        raise not_in_backend(func.__name__)
     raise Error(f"`{func.__name__}` cannot be called explicitly in a model: `trainingModel` makes the backward pass")
+
+
+def not_in_backend(name: str) -> Error:
+    """The refusal, under `torch.compile`, of what eager PyTorch can run between two graphs."""
+    return Error(
+        f"Unsupported ops found: the poptorch backend has no `{name}` (at {tracer().origin()}); "
+        "run that part under `torch.compiler.disable`"
+    )
 
 
 @intercepts(torch.tensor, torch.as_tensor, torch.asarray)

@@ -126,7 +126,7 @@ def _sliced(x: torch.Tensor, axis: int, part: slice) -> torch.Tensor:
     if size is None:
         raise Error(
             f"the size of the slice at {origin} depends on the data, but shapes are static; "
-            "write it as `x[i : i + size]`, or use poptorch.dynamic_slice",
+            "write it as `x[i : i + size]`, or use poptorch.dynamic_slice" + tracer().advice_for_dynamic_models(),
             location=str(origin),
         )
     if size < 0:

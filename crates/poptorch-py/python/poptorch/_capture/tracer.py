@@ -12,7 +12,7 @@ from .._core import Builder
 from ..poptorch_core import Error
 from . import subscript as subscript
 from .alias import Alias, Storage, View
-from .dispatch import Dispatcher
+from .dispatch import REAL_PARTS, Dispatcher
 from .freezing import Flags
 from .functions import Interceptor
 from .layout import Layout
@@ -55,6 +55,10 @@ class Tracer:
         #: The results of the operator whose rule is running.
         self.expected: tuple[Layout | None, ...] = ()
         self.losses: list[Value] = []
+        #: Whether the model has called `identity_loss`.
+        self.has_explicit_loss = False
+        #: Whether the graph may depend on where in its memory a tensor starts.
+        self.has_seen_offsets = False
         #: The innermost body of a loop, a branch or a backward that is being captured, or else the model.
         self.region = Region()
         #: The names of the open `NameScope`s.
@@ -92,6 +96,7 @@ class Tracer:
                     raise
         if self._refusals:
             lines = "".join(f"\n  {refusal}" for refusal in self._refusals)
+            lines += self.advice_for_dynamic_models() if "shapes are static" in lines else ""
             raise Error(f"Unsupported ops found in the model; replace them, or run them outside it:{lines}")
 
     @contextmanager
@@ -106,10 +111,12 @@ class Tracer:
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], *, varies: bool = False) -> torch.Tensor:
         """Declares an input, which is given as `dtype`. It `varies` if its gradient will be taken."""
+        check_real(f"the input `{name}`", dtype)
         return self.wrap(Value(self.builder.input(name, dtype, shape), varies).to(self.device_type(dtype)))
 
     def state(self, name: str, tensor: torch.Tensor, *, is_trained: bool) -> Value:
         """Declares a parameter or a buffer, and copies its elements."""
+        check_real(f"`{name}`", tensor.dtype)
         with self.paused():
             elements = tensor.detach().to(self.device_type(tensor.dtype)).contiguous()
             value = Value(self.builder.state(name, elements, is_trained), is_trained)
@@ -142,6 +149,13 @@ class Tracer:
     def _adopt(self, tensor: torch.Tensor, value: Value, refusal: str | None) -> None:
         layout = Layout.of(tensor)._replace(dtype=value.dtype)
         self._real[id(tensor)] = tensor, Alias(Storage(value, layout, refusal), layout)
+
+    def substitute(self, real: torch.Tensor, traced: torch.Tensor) -> None:
+        """Has the model get `traced` wherever it uses `real`."""
+        self._real[id(real)] = real, self.alias_of(traced)
+
+    def has_seen(self, real: torch.Tensor) -> bool:
+        return id(real) in self._real
 
     def tensor_for(self, alias: Alias) -> torch.Tensor:
         return Traced(alias, self._identity)
@@ -209,10 +223,17 @@ class Tracer:
             origin = self.origin()
             raise Error(
                 f"the model reads a tensor's elements in Python at {origin}, but they are not known when it is "
-                "compiled; keep to tensor operations, such as `torch.where` or `poptorch.cond`",
+                "compiled; keep to tensor operations, such as `torch.where` or `poptorch.cond`"
+                + self.advice_for_dynamic_models(),
                 location=str(origin),
             )
         return elements
+
+    def advice_for_dynamic_models(self) -> str:
+        """The last line of an error about Python, or a shape, that depends on the data."""
+        if not self.has_poptorch_types:
+            return ""
+        return '\n`torch.compile(model, backend="poptorch")` can run a model whose Python or shapes depend on the data'
 
     def origin(self) -> Origin:
         if self.given_location is not None:
@@ -237,6 +258,11 @@ class Tracer:
         marked = [loss for loss in marked if loss.varies] or marked
         others = [[other.id for other in marked if other is not loss] for loss in marked]
         return [loss for loss, rest in zip(marked, others, strict=True) if not self.builder.reach([loss.id], rest)[0]]
+
+
+def check_real(what: str, dtype: torch.dtype) -> None:
+    if dtype.is_complex:
+        raise Error(f"{what} is a tensor of {dtype}, which is not supported; {REAL_PARTS}")
 
 
 def _autograd_keys() -> torch._C.DispatchKeySet:

@@ -18,6 +18,7 @@ from ..poptorch_core import Error
 from . import loss, replica_groups
 from .arguments import Arguments
 from .batching import Batching
+from .fixed import warning_of_fixed_state
 from .memory import check_unshared
 from .model import Model
 from .restoring import restoring, restoring_arguments
@@ -82,10 +83,12 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
         leaves = Leaves(merges_repeats=True)
         with (
             restoring_arguments([*args, *kwargs.values()]),
+            warning_of_fixed_state(tracer, model.module) if is_first else nullcontext(),
             replica_groups.sliced(tracer, model.module, groups, hidden_name, options) if groups else nullcontext(),
             _placement.capturing(tracer, options),
         ):
-            results = leaves.describe("output", model.function(*args, **kwargs))
+            result = model.function(*args, **kwargs)
+            results = leaves.describe("output", result)
 
         if tracer.is_training:
             with tracer.paused():
@@ -105,7 +108,7 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
         news = {name: new for name, tensor in state.items() if (new := tracer.new_value(tensor)) is not None}
         for name, new in news.items():
             tracer.builder.update(olds[name].id, new.id)
-        losses = tracer.final_losses() if tracer.is_training else []
+        losses = loss.candidates(tracer, result) if tracer.is_training else []
         if len(losses) == 1:
             tracer.builder.set_loss(loss.total(losses[0]).id)
             if is_first:

@@ -1,6 +1,7 @@
 """What a training model's gradients start from."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 
 import torch
 
@@ -11,6 +12,20 @@ from .._logging import logger
 from ..poptorch_core import Error
 
 _SAME_NUMBER = ("detach", "cast", "reshape", "fork")
+
+
+def candidates(tracer: Tracer, result: object) -> list[Value]:
+    """The entry of `result` that is called `loss`, as in Hugging Face's outputs, or else the marked losses."""
+    entry = None
+    if isinstance(result, Mapping) and "loss" in result:
+        entry = result["loss"]
+    elif is_dataclass(result):
+        entry = getattr(result, "loss", None)
+    if isinstance(entry, torch.Tensor) and not tracer.has_explicit_loss:
+        value = tracer.read(entry)
+        if value.numel == 1 and value.varies:
+            return [value]
+    return tracer.final_losses()
 
 
 def total(loss: Value) -> Value:

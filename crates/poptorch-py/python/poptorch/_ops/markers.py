@@ -27,6 +27,7 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     loss = x if reduction == "none" else x.sum() if reduction == "sum" else x.mean()
     if active := ACTIVE.get():
         active.mark_loss(loss)
+        active.has_explicit_loss = True
     return loss
 
 
