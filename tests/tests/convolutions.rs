@@ -7,10 +7,13 @@ use poptorch_tests::{Case, Classifier, assert_like_plain_loops};
 fn convolutions_and_both_their_gradients() {
     let conv = Conv::default;
     let uneven = || Padding::Explicit(vec![(2, 0), (0, 1)]);
-    let rows: [(&str, &[usize], &[usize], Conv); 15] = [
+    let rows: [(&str, &[usize], &[usize], Conv); 18] = [
         ("plain", &[2, 3, 7, 6], &[5, 3, 3, 3], conv()),
         ("one channel", &[3, 1, 8, 8], &[17, 1, 3, 3], conv().padding(1)),
         ("wide", &[1, 19, 4, 5], &[67, 19, 3, 2], conv().padding(1)),
+        ("in tiles", &[2, 17, 7, 10], &[19, 17, 3, 3], conv().padding(1)),
+        ("in tiles, unpadded", &[1, 16, 13, 9], &[21, 16, 3, 3], conv()),
+        ("in tiles, unevenly padded", &[1, 18, 11, 8], &[16, 18, 3, 3], conv().padding(uneven())),
         ("pointwise", &[2, 18, 3, 5], &[7, 18, 1, 1], conv()),
         ("pointwise and strided", &[2, 4, 6, 5], &[7, 4, 1, 1], conv().strides(&[2])),
         ("strided", &[2, 3, 9, 10], &[4, 3, 3, 3], conv().strides(&[2, 3]).padding(1)),

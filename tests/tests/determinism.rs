@@ -38,3 +38,9 @@ fn a_deep_batch_trains_to_the_same_bits() {
 fn a_convolutional_net_trains_to_the_same_bits() {
     assert_same_bits(&Classifier::convolutional(16, 16), Sgd::new(0.05).momentum(0.9).into(), [32, 32, 7]);
 }
+
+/// With few images, threads share the second convolution by cutting each image, between Winograd's tiles.
+#[test]
+fn a_few_large_images_train_to_the_same_bits() {
+    assert_same_bits(&Classifier::convolutional(116, 17), Sgd::new(0.001).into(), [2, 2, 1]);
+}

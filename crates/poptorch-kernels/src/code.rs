@@ -7,6 +7,7 @@ use poptorch_tensor::DType;
 
 use crate::call::Call;
 use crate::conv::ConvKernel;
+use crate::conv::winograd::WinogradKernel;
 use crate::gemm::Gemm;
 use crate::indexed::IndexedKernel;
 use crate::lanes::Routine;
@@ -27,6 +28,7 @@ pub(crate) enum Code {
     Reduce(ReduceKernel),
     Matmul(MatmulKernel),
     Conv(ConvKernel),
+    Winograd(WinogradKernel),
     Pool(PoolKernel),
     PoolGrad(PoolKernel),
     Softmax(Softmax),
@@ -64,6 +66,9 @@ impl Code {
             Primitive::FloatCheck(_) if float_check::supports(computation.operands()) => Self::FloatCheck,
             _ if computation.operands()[0].dtype != DType::F32 => return None,
             Primitive::Contraction(contraction) => {
+                if let Some(winograd) = WinogradKernel::new(computation, contraction, block, cpu) {
+                    return Some(Self::Winograd(winograd));
+                }
                 let (gemm, epilogue) = (Gemm::new(cpu, contraction.partials)?, Routine::new(&contraction.epilogue)?);
                 match &contraction.product {
                     Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
@@ -88,6 +93,7 @@ impl Code {
             Self::Reduce(reduce) => reduce.scratch_bytes(),
             Self::Matmul(matmul) => matmul.scratch_bytes(block),
             Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
+            Self::Winograd(winograd) => winograd.scratch_bytes(),
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
             Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
             Self::Words(words) => words.scratch_bytes(),
@@ -102,6 +108,7 @@ impl Code {
             Self::Reduce(reduce) => reduce.run(simd, call),
             Self::Matmul(matmul) => matmul.run(simd, call),
             Self::Conv(conv) => conv.run(simd, call),
+            Self::Winograd(winograd) => winograd.run(simd, call),
             Self::Pool(pool) => pool.forward(simd, call),
             Self::PoolGrad(pool) => pool.backward(simd, call),
             Self::Softmax(kind) => softmax::softmax(simd, kind, call),

@@ -1,9 +1,10 @@
 //! Vectorised CPU code for each primitive.
 //!
 //! A [`Kernel`] binds a computation and its operands' layouts to code for one [`Cpu`], and then runs any block of it,
-//! touching only the block's regions of the operands. Except in a `Reduce`, the bits of a result never depend on how the
-//! parallel axes are cut. What has no tuned code, such as a product of `f64`, runs as the primitive's plain loops. This
-//! crate knows nothing of graphs or threads.
+//! touching only the block's regions of the operands. The bits of a result never depend on how the parallel axes are
+//! cut, except in a `Reduce`, and in a 3x3 convolution whose positions are not cut at multiples of four. What has no
+//! tuned code, such as a product of `f64`, runs as the primitive's plain loops. This crate knows nothing of graphs or
+//! threads.
 //!
 //! ```
 //! use poptorch_kernels::{Cpu, Kernel};

@@ -1,6 +1,7 @@
 //! Every tuned kernel, at odd sizes and in odd layouts, on every instruction set that this processor has.
 
 mod support;
+mod winograd;
 
 use poptorch_kernels::{Cpu, Kernel, KernelError};
 use poptorch_primitive::{

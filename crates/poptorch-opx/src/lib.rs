@@ -26,5 +26,6 @@ mod layout;
 mod lower;
 mod partition;
 mod uses;
+mod winograd;
 
 pub use lower::{LowerError, lower};

@@ -6,6 +6,8 @@
 use poptorch_primitive::{AxisKind, Computation, Primitive, Product};
 use poptorch_program::{CpuTarget, Cut, Operand, Partition};
 
+use crate::winograd;
+
 /// Elementwise work on this many elements outweighs handing it to another thread.
 const BLOCK_ELEMENTS: usize = 16 << 10;
 /// The same for the multiply-adds of a product.
@@ -30,6 +32,7 @@ pub(crate) fn reduction_parts(computation: &Computation, inputs: &[Operand]) -> 
         // Writing and adding a partial result must cost little beside computing it.
         Primitive::Contraction(contraction) => match contraction.product {
             Product::Matmul => (depth / 1024).min((32 << 10) / outputs),
+            _ if winograd::applies(computation) => (depth / winograd::PARTIAL_TERMS).min((1 << 20) / outputs),
             _ => (depth / 512).min((1 << 20) / outputs),
         },
         _ => 1,
@@ -47,6 +50,13 @@ pub(crate) fn choose(computation: &Computation, operands: &[Operand], parts: usi
     let positions = computation.space().iter().fold(1_usize, |count, axis| count.saturating_mul(axis.size));
     let mut outermost: Vec<_> = axes(computation, AxisKind::Reduced).collect();
     match computation.primitive() {
+        Primitive::Contraction(contraction) if winograd::applies(computation) => {
+            let channels = if outermost.is_empty() { computation.inputs()[0].shape[1] * 9 } else { 1 };
+            // Winograd's tiles take about a third of the time of their multiply-adds.
+            let worthwhile = positions.saturating_mul(channels) / (3 * BLOCK_PRODUCTS);
+            let most = share(worthwhile, 4, cpu).div_ceil(cutter.blocks());
+            winograd::cut(&contraction.product, &mut cutter.cuts, most, cpu);
+        }
         Primitive::Contraction(contraction) => cutter.product(&contraction.product, positions, cpu),
         Primitive::Reduce(_) => {
             let blocks = (positions / BLOCK_ELEMENTS).min(MAX_PARTIALS) / cutter.blocks();
@@ -94,6 +104,10 @@ impl<'a> Cutter<'a> {
             _ => (0..cutter.cuts.len()).collect(),
         };
         cutter.spread(&order, AxisKind::Reduced, parts, 1);
+        if winograd::applies(computation) {
+            // A cut through a tile of the summed positions would make two of it.
+            cutter.cuts.iter_mut().skip(5).for_each(|cut| *cut = Cut::new(cut.size(), cut.parts(), winograd::SIDE));
+        }
         cutter
     }
 

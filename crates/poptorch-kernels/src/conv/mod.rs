@@ -4,6 +4,7 @@
 
 mod image;
 mod input_grad;
+pub(crate) mod winograd;
 
 use std::ops::Range;
 

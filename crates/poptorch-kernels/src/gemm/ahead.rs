@@ -20,7 +20,7 @@ pub(super) fn fetch<S: Simd>(simd: S, address: usize) {
 }
 
 /// The addresses of bursts to prefetch. Wishes beyond its capacity are dropped, as are those that no tile gets to.
-pub(super) struct Ahead<'a> {
+pub(crate) struct Ahead<'a> {
     bursts: &'a mut [usize; CAPACITY],
     count: usize,
 }
@@ -41,20 +41,20 @@ impl Share {
 }
 
 impl Ahead<'_> {
-    pub(super) fn scratch_bytes() -> usize {
+    pub(crate) fn scratch_bytes() -> usize {
         Scratch::bytes_of::<usize>(CAPACITY)
     }
 
     /// # Safety
     /// `scratch` is valid, and the part that is taken is used for nothing else.
-    pub(super) unsafe fn new(scratch: &mut Scratch) -> Self {
+    pub(crate) unsafe fn new(scratch: &mut Scratch) -> Self {
         // SAFETY: promised by the caller.
         Self { bursts: unsafe { &mut *scratch.take::<usize>(CAPACITY).cast() }, count: 0 }
     }
 
     /// Asks for the lines that hold `bytes` from `start`.
     #[inline(always)]
-    pub(super) fn run<T>(&mut self, start: *const T, bytes: usize) {
+    pub(crate) fn run<T>(&mut self, start: *const T, bytes: usize) {
         let (mut address, end) = (start.addr() / LINE_BYTES * LINE_BYTES, start.addr().wrapping_add(bytes));
         while address < end && self.count < CAPACITY {
             self.bursts[self.count] = address;
@@ -73,7 +73,7 @@ impl Ahead<'_> {
     }
 
     /// Empties the list, and returns the addresses that it held.
-    pub(super) fn drain(&mut self) -> &[usize] {
+    pub(crate) fn drain(&mut self) -> &[usize] {
         &self.bursts[..std::mem::take(&mut self.count)]
     }
 }

@@ -53,7 +53,7 @@ impl<'a> Epilogue<'a> {
     }
 
     /// Asks for the operands of these rows and columns.
-    pub(super) fn look_ahead(&self, rows: Range<usize>, columns: Range<usize>, ahead: &mut Ahead) {
+    pub(crate) fn look_ahead(&self, rows: Range<usize>, columns: Range<usize>, ahead: &mut Ahead) {
         let dtypes = self.machine.routine().dtypes();
         for (run, corners) in self.shape.runs(self.machine.routine(), rows, columns.start) {
             for (at, corner) in corners[..dtypes.len()]
@@ -76,7 +76,7 @@ impl<'a> Epilogue<'a> {
 
     /// # Safety
     /// `sums` holds these rows and columns, and each operand is valid there.
-    pub(super) unsafe fn finish<S: Simd>(
+    pub(crate) unsafe fn finish<S: Simd>(
         &mut self,
         simd: S,
         rows: Range<usize>,

@@ -16,12 +16,13 @@ use std::ops::Range;
 
 use poptorch_tensor::DType;
 
-use ahead::{Ahead, Share};
+pub(crate) use ahead::Ahead;
+use ahead::Share;
 pub(crate) use blocking::Gemm;
 use blocking::{Blocking, Pass};
 pub(crate) use epilogue::Epilogue;
 use pack::{PACKED_ROWS, Panels};
-use tile::Tile;
+pub(crate) use tile::Tile;
 
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::nest::Offsets;
@@ -211,7 +212,7 @@ fn round<S: Simd>(simd: S, partials: DType, sums: &mut [f32]) {
 
 /// `range` in consecutive parts of at most `length`.
 #[inline]
-fn parts(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn parts(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
     let mut rest = range;
     std::iter::from_fn(move || {
         let part = rest.start..rest.start + length.min(rest.len());

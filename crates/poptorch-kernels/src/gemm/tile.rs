@@ -4,21 +4,21 @@ use super::ahead::fetch;
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::simd::Simd;
 
-pub(super) struct Tile<'a> {
+pub(crate) struct Tile<'a> {
     /// The start of each row of the left factor.
-    pub(super) left: [*const f32; TILE_ROWS],
+    pub(crate) left: [*const f32; TILE_ROWS],
     /// The offset in those rows of each step of the depth.
-    pub(super) depth: &'a [isize],
-    pub(super) right: *const f32,
-    pub(super) right_step: isize,
-    pub(super) sums: *mut f32,
-    pub(super) pitch: usize,
+    pub(crate) depth: &'a [isize],
+    pub(crate) right: *const f32,
+    pub(crate) right_step: isize,
+    pub(crate) sums: *mut f32,
+    pub(crate) pitch: usize,
     /// Whether `sums` already holds those of an earlier stretch of the depth.
-    pub(super) continues: bool,
+    pub(crate) continues: bool,
     /// Bursts to prefetch on the way.
-    pub(super) ahead: &'a [usize],
+    pub(crate) ahead: &'a [usize],
     /// The number of times four steps from one burst to the next; at least 1.
-    pub(super) interval: usize,
+    pub(crate) interval: usize,
 }
 
 impl Tile<'_> {
@@ -26,7 +26,7 @@ impl Tile<'_> {
     /// Every row of the left factor is valid to read, the right factor is for `vectors` at each step, and the sums are
     /// writable for `rows`, rounded up to an even number.
     #[inline(always)]
-    pub(super) unsafe fn multiply<S: Simd>(&self, simd: S, rows: usize, vectors: usize) {
+    pub(crate) unsafe fn multiply<S: Simd>(&self, simd: S, rows: usize, vectors: usize) {
         // SAFETY: promised by the caller.
         unsafe {
             match vectors {
