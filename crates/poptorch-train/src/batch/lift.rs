@@ -22,9 +22,11 @@ impl<E: Into<GraphError>> From<E> for Obstacle {
 
 type Lifted<T> = Result<T, Obstacle>;
 
-pub(super) fn lift(graph: &Graph, batch: usize) -> Lifted<Graph> {
+/// `triangles` are the tensors that keep one triangle of each matrix.
+pub(super) fn lift(graph: &Graph, batch: usize, triangles: Vec<TensorId>) -> Lifted<Graph> {
     let (rewriter, rows) = (Rewriter::new(graph), vec![None; graph.tensor_count()]);
-    let mut lifter = Lifter { graph, batch, rewriter, rows, input: None, repeating: HashMap::new() };
+    let mut lifter =
+        Lifter { graph, batch, rewriter, rows, input: None, repeating: HashMap::new(), triangles, doubtful: None };
     let (needed, mut is_random) = (graph.ancestors(graph.results()), vec![false; graph.tensor_count()]);
     for (id, node) in graph.nodes() {
         let op = Typed { graph, node };
@@ -59,6 +61,9 @@ struct Lifter<'a> {
     input: Option<TensorId>,
     /// What [`Self::repeats`] has found.
     repeating: HashMap<(TensorId, usize), bool>,
+    triangles: Vec<TensorId>,
+    /// The last reshape whose first size may be the batch size, although the rows' elements lie along a later axis.
+    doubtful: Option<String>,
 }
 
 impl Lifter<'_> {
@@ -78,6 +83,9 @@ impl Lifter<'_> {
             _ => Rows::find(to, old.stride(from), self.batch),
         };
         let (rows, x) = (rows.ok_or_else(|| built_in(op))?, self.rewriter.get(x));
+        if op.name() == "reshape" && self.batch > 1 && rows.axis > 0 && to[0] == self.batch {
+            self.doubtful = Some(its(op));
+        }
         let reshaped = self.rewriter.builder_for(id).reshape(x, &rows.open_sizes(to)[..])?;
         self.define(id, reshaped, rows);
         Ok(())
@@ -92,6 +100,9 @@ impl Lifter<'_> {
         });
         let best = lanes.min_by_key(|&(_, _, moves)| moves);
         let Some((lane, rows, _)) = best else { return self.apply_across(id, op) };
+        if self.may_count_rows(op, rows) {
+            return Err(Obstacle::Reason(format!("{} may tell the rows apart, which one row does not show", its(op))));
+        }
 
         let mut operands = self.rewriter.inputs(id);
         for (at, axis) in lane.axes.iter().enumerate().filter_map(|(at, axis)| Some((at, (*axis)?))) {
@@ -116,6 +127,21 @@ impl Lifter<'_> {
         };
         self.define(id, output, rows);
         Ok(())
+    }
+
+    /// Whether `op` goes by a row's position, but does no harm in a batch of one. `x[:1]` is then also `x[:len(x)]`.
+    fn may_count_rows(&self, op: Typed, rows: Rows) -> bool {
+        let to = op.output_shape();
+        if self.batch > 1 || to[rows.axis] > 1 || rows.is_movable {
+            return false;
+        }
+        match op.name() {
+            "slice" => {
+                let cut = op.sliced_axes().iter().position(|&axis| axis == rows.axis);
+                cut.is_some_and(|at| op.ints(1)[at] == -1 || op.ints(2)[at] == 1)
+            }
+            _ => self.triangles.contains(&op.node.outputs()[0]) && rows.axis + 2 >= to.rank(),
+        }
     }
 
     /// The output's rows if they can be on `axis`, and how many operands have to be reshaped for that.
@@ -277,6 +303,9 @@ impl Lifter<'_> {
         let size = from.get(rows.axis).copied().unwrap_or(1);
         if size != self.batch && (rows.axis > 0 || size != self.batch * rows.inner) {
             return Err(Obstacle::Reason(format!("its output `{name}` interleaves the rows")));
+        }
+        if let Some(reshape) = self.doubtful.as_ref().filter(|_| rows.axis > 0 && from[0] == self.batch) {
+            return Err(Obstacle::Reason(format!("{reshape} leaves in doubt which axis of `{name}` holds the rows")));
         }
         let mut sizes = rows.open_sizes(from);
         // From a batch of one, a final `squeeze()` also took the rows' axis.

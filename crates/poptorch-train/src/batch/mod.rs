@@ -41,7 +41,8 @@ pub fn fix_batch(graph: &Graph, rows: usize) -> Result<Graph, GraphError> {
 /// The rows are followed through every op, also where they are merged with heads or positions. The size is taken out
 /// of reshapes, expansions and slices, and out of constants that are the same for every row. A model is refused if any
 /// op other than a batch norm lets one row affect another, or if a constant differs between rows. A size used only as
-/// a number, as in `x / len(x)`, cannot be told from any other constant, and stays.
+/// a number, as in `x / len(x)`, cannot be told from any other constant, and stays. From a batch of one, neither can
+/// a constant that would differ between rows, such as `arange(len(x))`.
 pub fn open_batch(graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, TrainError> {
     let needed = inputs.iter().find_map(|(_, ty)| ty.shape.first().copied());
     let Some((fixed, needed)) = fixed_batch_size(graph).zip(needed) else { return Ok(graph.clone()) };
@@ -63,7 +64,10 @@ pub fn open_batch(graph: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph,
     // This folds the arithmetic that gives reshapes their sizes, and reports what is wrong at any batch size as itself.
     let folded = graph.specialise(&with_rows(fixed));
     let folded = folded.map_err(|error| if error.needs_data() { misfit(error) } else { error.into() })?;
-    let opened = lift::lift(&folded, fixed).map_err(|obstacle| match obstacle {
+    // Specialising turns these into selections by a constant mask.
+    let triangles = graph.nodes().filter(|(_, node)| node.kind().name() == "triangle");
+    let triangles = triangles.filter_map(|(_, node)| folded.tensor(graph.name(node.outputs()[0])?).ok()).collect();
+    let opened = lift::lift(&folded, fixed, triangles).map_err(|obstacle| match obstacle {
         Obstacle::Reason(reason) => refusal(reason),
         Obstacle::Graph(error) => misfit(error),
     })?;
