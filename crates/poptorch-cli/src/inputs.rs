@@ -8,7 +8,8 @@ use poptorch_ir::Input;
 use poptorch_tensor::{DType, Scalar, Tensor};
 
 use crate::args::wrong_call;
-use crate::model::position_of;
+use crate::model::{Model, position_of};
+use crate::report::harmless;
 
 /// A tensor from a user's file.
 #[derive(Clone)]
@@ -37,7 +38,8 @@ pub(crate) struct Given {
 }
 
 impl Given {
-    pub(crate) fn read(model: &[Input], flags: &[String], labels: Option<&str>) -> Result<Self> {
+    pub(crate) fn read(model: &Model, flags: &[String], labels: Option<&str>) -> Result<Self> {
+        let (stored, model) = (model.file.initialised_inputs().collect::<Vec<_>>(), &model.inputs[..]);
         let sources = flags.iter().map(|flag| split(model, flag)).collect::<Result<Vec<_>>>()?;
         let files = sources.iter().map(|(_, path)| read(path)).collect::<Result<Vec<_>>>()?;
         let labels = labels.map(|source| find_labels(source, &files)).transpose()?;
@@ -49,6 +51,15 @@ impl Given {
             // An autoencoder's labels are its input.
             if arrays.len() > 1 {
                 arrays.retain(|array| !is_labels(array) || model.iter().any(|input| is_for(array, input)));
+            }
+            let is_stored =
+                |array: &mut Array| input.is_none() && stored.iter().any(|&name| array.key.as_deref() == Some(name));
+            for array in arrays.extract_if(.., is_stored) {
+                tracing::warn!(
+                    "{} is not used, as the model stores a value for that input; to replace a weight, \
+                     use --weights with --partial-weights",
+                    harmless(&array.origin())
+                );
             }
             let candidates = input.map_or(model, std::slice::from_ref);
             for (input, array) in assign(candidates, path, arrays)? {

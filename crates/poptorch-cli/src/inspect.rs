@@ -48,7 +48,7 @@ fn examine(file: OnnxModel, args: &ModelArgs, found: &mut Obstacles, report: &mu
             ops.for_each(|op| *imported.entry(op.name()).or_default() += 1);
             report.key("imported_ops", imported.into_iter().collect::<Value>());
             let model = Model::new(file, graph, args)?;
-            found.examine(&model, &Given::read(&model.inputs, &args.inputs, None)?)?;
+            found.examine(&model, &Given::read(&model, &args.inputs, None)?)?;
         }
         Err(error) => found.add_error(&error),
     }

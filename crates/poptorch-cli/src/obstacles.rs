@@ -127,6 +127,8 @@ impl Obstacles {
                 "its batch is declared open, but it takes {rows} rows and not {}: {error}; or add --exported-batch {rows}",
                 rows + 1
             ));
+        } else {
+            self.batching.extend(swallowed_batch(graph, &found));
         }
         Ok(Some(found))
     }
@@ -140,6 +142,36 @@ impl Obstacles {
             self.warnings.push(format!("no gradient reaches {names}, which will not be trained"));
         }
     }
+}
+
+/// Names the reshape that fits any number of rows by running them together, as one to `[1, -1]` does, if the first
+/// output of floats is left with no axis for them.
+pub(crate) fn swallowed_batch(graph: &Graph, types: &[(&str, TensorType)]) -> Option<String> {
+    let rows = types.iter().find_map(|(_, ty)| ty.shape.first().copied())?;
+    let doubled = types.iter().map(|(name, ty)| match ty.shape.first() {
+        Some(size) if is_batched(graph, name) => (*name, TensorType::new(ty.dtype, ty.shape.with(0, 2 * size))),
+        _ => (*name, ty.clone()),
+    });
+    let (few, many) = (graph.specialise(types).ok()?, graph.specialise(&doubled.collect::<Types>()).ok()?);
+    let shapes = |x| Some((&few.ty(x)?.shape, &many.ty(many.tensor(few.name(x)?).ok()?)?.shape));
+    let has_swallowed = |x| {
+        shapes(x).is_some_and(|(a, b)| {
+            a.first() == b.first() && a != b && !a.iter().zip(b.iter()).any(|(&a, &b)| (a, b) == (rows, 2 * rows))
+        })
+    };
+    let (_, output) = few.outputs().find(|&(_, output)| few.ty(output).is_some_and(|ty| ty.dtype.is_float()))?;
+    let is_needed = few.ancestors([output]);
+    let (_, node) = few.nodes().rev().find(|(id, node)| {
+        let had_rows = || shapes(node.inputs()[0]).is_some_and(|(a, b)| a.first() != b.first());
+        is_needed[id.index()] && node.kind().name() == "reshape" && had_rows() && has_swallowed(node.outputs()[0])
+    })?;
+    let (label, size) = (node.label().unwrap_or_default(), *few.ty(node.outputs()[0])?.shape.first()?);
+    shapes(output).filter(|(a, b)| a.first() == b.first()).map(|_| {
+        format!(
+            "the batch is declared open, but reshape `{label}` turns any number of rows into {size}; \
+             if that is the batch size that it was exported for, add --exported-batch {size}"
+        )
+    })
 }
 
 fn given_type(input: &Input, given: &Given) -> Option<TensorType> {

@@ -21,7 +21,7 @@ use crate::unbatched;
 pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options(Purpose::Run)?);
     let mut model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
-    let mut given = Given::read(&model.inputs, &args.model.inputs, None)?;
+    let mut given = Given::read(&model, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
     let used = given.paths.iter().chain([&args.model.path]).chain(&args.model.weights);
     destinations::check("--output", &args.output, used.map(AsRef::as_ref).chain(model.file.data_files()))?;

@@ -14,6 +14,7 @@ use crate::destinations;
 use crate::inputs::Given;
 use crate::loss_log::LossLog;
 use crate::model::Model;
+use crate::obstacles::swallowed_batch;
 use crate::progress::{Progress, figure, percent};
 use crate::purpose::Purpose;
 use crate::report::{Format, Report};
@@ -82,7 +83,7 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     let import = if args.keep_half { OnnxModel::graph_for_training } else { OnnxModel::graph_for_training_in_f32 };
     let mut model = Model::open(&args.model, import)?;
     model.freeze(&args.training.freeze)?;
-    let mut given = Given::read(&model.inputs, &args.model.inputs, args.training.labels.as_deref())?;
+    let mut given = Given::read(&model, &args.model.inputs, args.training.labels.as_deref())?;
     if is_own_loss {
         feed_labels(&mut given, &model.inputs)?;
     }
@@ -120,7 +121,18 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     if let Some(fraction) = args.validate {
         training = training.hold_back(fraction);
     }
-    Ok((model, training.prepare().map_err(|error| blame(error, &given))?))
+    let trainer = training.prepare().map_err(|error| {
+        let misfits = matches!(error, TrainError::UnsuitableLoss { .. } | TrainError::Labels(_));
+        let is_open = misfits && args.model.exported_batch.is_none();
+        let graph = is_open.then(|| import(&model.file).ok()).flatten();
+        let types: Vec<_> =
+            given.inputs.iter().map(|(name, array)| (name.as_str(), array.tensor.ty().clone())).collect();
+        match graph.and_then(|graph| swallowed_batch(&graph, &types)) {
+            Some(cause) => anyhow!("{error}\n  in `{}`, {cause}", args.model.path.display()),
+            None => blame(error, &given),
+        }
+    })?;
+    Ok((model, trainer))
 }
 
 /// A model that computes its own loss takes its labels as an input: the one that has no other data.

@@ -32,4 +32,11 @@ pub(crate) fn warn_of_absent(dict: &StateDict) {
              if the module uses them, export it with `optimize=False`:{names}"
         );
     }
+    let names: String = dict.altered().map(|name| format!("\n  `{}`", harmless(name))).collect();
+    if !names.is_empty() {
+        tracing::warn!(
+            "the exporter folded batch norms into the following, so their saved values do not suit the module; \
+             export it with `optimize=False`:{names}"
+        );
+    }
 }

@@ -62,7 +62,7 @@ pub(crate) fn optimizer(args: &TrainingArgs) -> Result<Option<Optimizer>> {
 impl Workload {
     pub(crate) fn open(args: &ModelArgs, training: &TrainingArgs, options: Options) -> Result<Self> {
         let model = Model::open(args, poptorch_onnx::OnnxModel::graph)?;
-        let given = Given::read(&model.inputs, &args.inputs, training.labels.as_deref())?;
+        let given = Given::read(&model, &args.inputs, training.labels.as_deref())?;
         if options.synthetic_data() != SyntheticData::Off && !given.paths.is_empty() {
             tracing::warn!(
                 "with option `syntheticDataMode`, the files give only shapes; leave it out to time their data"

@@ -120,21 +120,31 @@ pub struct Unsupported {
     pub feature: String,
     /// How often it occurs.
     pub count: usize,
-    /// The node or tensor where it first does.
-    pub first: String,
+    /// The nodes or tensors where it does, up to the first 20.
+    pub places: Vec<String>,
 }
 
 impl Unsupported {
     pub(crate) fn once(feature: String, place: &str) -> Self {
-        Self { feature, count: 1, first: place.into() }
+        Self { feature, count: 1, places: vec![place.into()] }
+    }
+
+    /// Takes in more occurrences of the same feature.
+    pub(crate) fn add(&mut self, more: Self) {
+        const MOST_PLACES: usize = 20;
+        self.count += more.count;
+        self.places.extend(more.places);
+        self.places.truncate(MOST_PLACES);
     }
 }
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.count {
-            1 => write!(f, "{}: once, at `{}`", self.feature, self.first),
-            count => write!(f, "{}: {count} times, first at `{}`", self.feature, self.first),
+        let (feature, places) = (&self.feature, self.places.join("`, `"));
+        match (self.count, self.count.saturating_sub(self.places.len())) {
+            (1, _) => write!(f, "{feature}: once, at `{places}`"),
+            (count, 0) => write!(f, "{feature}: {count} times, at `{places}`"),
+            (count, more) => write!(f, "{feature}: {count} times, at `{places}` and {more} more"),
         }
     }
 }

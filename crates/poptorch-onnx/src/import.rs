@@ -11,6 +11,7 @@ use crate::functions::{self, Reach};
 use crate::node::Node;
 use crate::ops::takes_any_form;
 use crate::proto::{Dimension, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, is_standard};
+use crate::spelt_out::{self, Statistics};
 use crate::tensor::element_type;
 use crate::weights::{Weights, layer_name};
 
@@ -19,6 +20,10 @@ const OLDEST_OPSET: i64 = 7;
 const NEWEST_OPSET: i64 = 29;
 
 pub(crate) fn import(model: &ModelProto, weights: &Weights) -> Result<Graph> {
+    import_with_statistics(model, weights).map(|(graph, _)| graph)
+}
+
+pub(crate) fn import_with_statistics(model: &ModelProto, weights: &Weights) -> Result<(Graph, Statistics)> {
     let mut model = Cow::Borrowed(model);
     if !model.functions.is_empty() {
         functions::inline(model.to_mut(), Reach::All)?;
@@ -49,11 +54,7 @@ pub(crate) fn import(model: &ModelProto, weights: &Weights) -> Result<Graph> {
     let mut imported = importer.finish(graph.output.iter().map(|output| output.name()))?;
     // Exporters give one name to axes that differ, and other runtimes never compare them.
     imported.loosen_dimensions();
-    if !weights.are_recorded {
-        let statistics = imported.spelt_out_statistics();
-        imported.freeze(|name| statistics.contains(name));
-    }
-    Ok(imported.fuse_layers()?)
+    spelt_out::fuse(imported, weights)
 }
 
 /// What a value is. Whether a sequence is optional makes no difference to what may read it.
@@ -95,7 +96,7 @@ pub(crate) struct Importer<'a> {
 impl<'a> Importer<'a> {
     pub(crate) fn refuse(&mut self, new: Unsupported) {
         match self.unsupported.iter_mut().find(|known| known.feature == new.feature) {
-            Some(known) => known.count += new.count,
+            Some(known) => known.add(new),
             None => self.unsupported.push(new),
         }
     }

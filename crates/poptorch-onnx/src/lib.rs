@@ -37,6 +37,7 @@ mod save;
 mod scope;
 mod source;
 mod sparse;
+mod spelt_out;
 mod state_dict;
 mod stored;
 mod summary;

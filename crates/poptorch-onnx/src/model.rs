@@ -1,5 +1,7 @@
+use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use poptorch_ir::Graph;
 use poptorch_tensor::Tensor;
@@ -18,6 +20,8 @@ pub struct OnnxModel {
     data_files: Vec<PathBuf>,
     pub(crate) proto: Lossless<ModelProto>,
     weights: Weights,
+    /// Some take an import to find, so they wait until they are asked for.
+    warnings: OnceLock<Vec<String>>,
 }
 
 impl OnnxModel {
@@ -27,7 +31,7 @@ impl OnnxModel {
         let (mut proto, data_files) = load::load(path).map_err(|problem| OnnxError::loading(path, problem))?;
         crate::arrange::arrange(&mut proto).map_err(|problem| OnnxError::loading(path, problem))?;
         let weights = Weights::choose(&mut proto);
-        Ok(Self { path: path.into(), data_files, proto, weights })
+        Ok(Self { path: path.into(), data_files, proto, weights, warnings: OnceLock::new() })
     }
 
     /// The files beside the model that hold its tensors, in no particular order. Writing over one would break it.
@@ -66,7 +70,18 @@ impl OnnxModel {
     /// The ways in which training this file may differ from training the model that it was exported from, each with
     /// its cure. Show them to whoever trains it; they do not concern inference.
     pub fn training_warnings(&self) -> impl Iterator<Item = &str> {
-        self.weights.warnings.iter().map(String::as_str)
+        let warnings = self.warnings.get_or_init(|| {
+            let imported = import::import_with_statistics(&self.proto, &self.weights);
+            self.weights.warnings(&imported.map(|(_, statistics)| statistics).unwrap_or_default())
+        });
+        warnings.iter().map(String::as_str)
+    }
+
+    /// The initializers that the file also lists as inputs. Its graphs do not have them as inputs.
+    pub fn initialised_inputs(&self) -> impl Iterator<Item = &str> {
+        let graph = self.proto.main();
+        let stored: HashSet<_> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
+        graph.input.iter().map(|input| input.name()).filter(move |name| stored.contains(name))
     }
 
     /// Writes the model to `path`, in inference mode, with `weights` replacing the weights and buffers so named.

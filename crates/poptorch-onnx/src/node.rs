@@ -120,9 +120,28 @@ impl<'i, 'a> Node<'i, 'a> {
         Ok(self.attribute(name, AttributeKind::Int)?.map(AttributeProto::i))
     }
 
-    /// An integer attribute that is false unless it is given.
-    pub(crate) fn flag(&mut self, name: &'static str) -> Result<bool> {
+    /// An attribute of 0 or 1. Any other value is refused.
+    pub(crate) fn given_flag(&mut self, name: &'static str) -> Result<Option<bool>> {
+        let value = self.int(name)?;
+        if let Some(other) = value.filter(|value| !matches!(value, 0 | 1)) {
+            self.refuse(format!("{name}={other}"));
+        }
+        Ok(value.map(|value| value != 0))
+    }
+
+    /// A switch that the specification defines as on for every value but 0, its default.
+    pub(crate) fn is_nonzero(&mut self, name: &'static str) -> Result<bool> {
         Ok(self.int(name)?.is_some_and(|value| value != 0))
+    }
+
+    /// A flag that is true unless it is given.
+    pub(crate) fn flag_or_true(&mut self, name: &'static str) -> Result<bool> {
+        Ok(self.given_flag(name)?.unwrap_or(true))
+    }
+
+    /// A flag that is false unless it is given.
+    pub(crate) fn flag(&mut self, name: &'static str) -> Result<bool> {
+        Ok(self.given_flag(name)?.unwrap_or(false))
     }
 
     pub(crate) fn float(&mut self, name: &'static str) -> Result<Option<f64>> {

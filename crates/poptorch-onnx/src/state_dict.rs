@@ -8,7 +8,7 @@ use poptorch_tensor::{Tensor, TensorType};
 
 use crate::error::{ModelProblem, OnnxError};
 use crate::proto::{GraphProto, lookup};
-use crate::weights::{Weights, layer_name};
+use crate::weights::{Names, Weights};
 
 /// Batch norms count their batches, which changes no result. PyTorch loads a file without the counts.
 const COUNTER: &str = "num_batches_tracked";
@@ -40,11 +40,12 @@ pub struct StateDict {
     absent: Vec<String>,
     /// The buffers that a `state_dict` leaves out.
     transient: HashSet<String>,
+    names: Names,
 }
 
 impl StateDict {
     pub(crate) fn of(graph: &GraphProto, weights: &Weights) -> Self {
-        let (mut dict, mut entries) = (Self::default(), Vec::new());
+        let (mut dict, mut entries) = (Self { names: weights.names.clone(), ..Self::default() }, Vec::new());
         // Lines such as `b_bn_running_mean: BUFFER target='bn.running_mean' persistent=True`.
         let signature = lookup(&graph.metadata_props, "pkg.torch.export.ExportedProgram.graph_signature");
         for line in signature.unwrap_or_default().lines() {
@@ -57,13 +58,14 @@ impl StateDict {
         }
         for tensor in graph.initializer.iter().filter(|tensor| !dict.transient.contains(tensor.name())) {
             let (name, is_state) = (tensor.name(), weights.role(tensor.name()).is_some());
-            if let (true, Ok(ty)) = (is_state || entries.contains(&name), tensor.ty()) {
+            if let (true, Ok(ty)) = (is_state || entries.contains(&name) || weights.traced.contains(name), tensor.ty())
+            {
                 dict.held.push((name.into(), ty));
                 dict.constants.extend((!is_state).then(|| tensor.value().ok()).flatten().map(|it| (name.into(), it)));
             }
         }
         for name in entries.into_iter().filter(|name| !name.ends_with(COUNTER)) {
-            match dict.tied_to(graph, name) {
+            match weights.names.tied.get(name).filter(|other| dict.holds(other)).cloned() {
                 _ if dict.holds(name) => {}
                 Some(other) => _ = dict.tied.insert(name.into(), other),
                 None => dict.absent.push(name.into()),
@@ -74,13 +76,6 @@ impl StateDict {
 
     fn holds(&self, name: &str) -> bool {
         self.held.iter().any(|(held, _)| held == name)
-    }
-
-    /// A tied tensor is stored under one of its names, which the layer that owns another of them then reads.
-    fn tied_to(&self, graph: &GraphProto, name: &str) -> Option<String> {
-        let (layer, leaf) = name.rsplit_once('.').filter(|_| !self.holds(name))?;
-        let mut read = graph.node.iter().filter(|node| layer_name(node) == Some(layer)).flat_map(|node| &node.input);
-        read.find(|other| other.rsplit_once('.').is_some_and(|(_, it)| it == leaf) && self.holds(other)).cloned()
     }
 
     /// Writes `weights`, which are a session's, with the rest of the `state_dict`, whole or not at all.
@@ -107,6 +102,11 @@ impl StateDict {
         self.absent.iter().map(String::as_str)
     }
 
+    /// The entries that [`save`](Self::save) writes with a batch norm folded into them, unlike the module's own.
+    pub fn altered(&self) -> impl Iterator<Item = &str> {
+        self.names.altered.iter().map(String::as_str)
+    }
+
     /// Replaces the initializers of `graph`, and gives a warning for whatever did not simply match.
     pub(crate) fn load(
         &self,
@@ -128,6 +128,14 @@ impl StateDict {
             warnings.push(format!("`{}` is loaded without the following:{mismatch}", path.display()));
         }
         let matched: HashMap<_, _> = matched.into_iter().collect();
+        let altered: Vec<_> = self.altered().filter(|name| matched.contains_key(*name)).collect();
+        if coverage == Coverage::Partial && !altered.is_empty() {
+            warnings.push(format!(
+                "the exporter folded a batch norm into `{}`, which the module's own values replace without it; \
+                 unless the file was saved from this model, export the model with `optimize=False`",
+                altered.join("`, `")
+            ));
+        }
         for tensor in &mut graph.initializer {
             matched.get(tensor.name()).into_iter().for_each(|value| tensor.set_data(value));
         }
@@ -194,19 +202,26 @@ impl StateDict {
         for (name, held) in &self.tied {
             // One that differs stays, and is listed as unexpected.
             if given.get(held).is_none_or(|value| given.get(name) == Some(value)) {
+                if self.names.guessed.contains(name) && given.contains_key(name) && !given.contains_key(held) {
+                    warnings.push(taken_as_tied(name, held));
+                }
                 let value = given.remove(name);
                 given.extend(value.map(|value| (held.clone(), value)));
             }
         }
         // The layer that owns a name may never run, so that only the shape tells what it is tied to.
         for (held, ty) in self.held.iter().filter(|(held, _)| self.tied.values().any(|other| other == held)) {
-            let mut alike =
-                self.absent.iter().filter(|name| given.get(*name).is_some_and(|it| *it.shape() == ty.shape));
+            let unused = self.absent.iter().filter(|name| !self.names.folded_away.contains(*name));
+            let mut alike = unused.filter(|name| given.get(*name).is_some_and(|it| *it.shape() == ty.shape));
             if let (false, Some(name), None) = (given.contains_key(held), alike.next(), alike.next()) {
-                warnings.push(format!("the file's `{name}` is taken to be tied to `{held}`, which it lacks"));
+                warnings.push(taken_as_tied(name, held));
                 let value = given.remove(name);
                 given.extend(value.map(|value| (held.clone(), value)));
             }
         }
     }
+}
+
+fn taken_as_tied(name: &str, held: &str) -> String {
+    format!("the file's `{name}` is taken to be tied to `{held}`, which it lacks")
 }

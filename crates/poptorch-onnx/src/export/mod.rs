@@ -33,8 +33,10 @@ use crate::save;
 
 /// Sizes to try for open dimensions: for the first axis of an input, and for the others. Nothing of them reaches the
 /// file. They only show each tensor's element type and number of axes, which a graph with open dimensions leaves out.
-const SAMPLE_SIZES: [(usize, usize); 9] =
-    [(2, 32), (2, 224), (2, 2), (32, 32), (2, 512), (24, 24), (1, 32), (1, 224), (1, 1)];
+///
+/// A size of 0 is tried only for unnamed dimensions, which is what a file's declared 0 becomes.
+const SAMPLE_SIZES: [(usize, usize); 12] =
+    [(2, 32), (2, 224), (2, 2), (32, 32), (2, 512), (24, 24), (1, 32), (1, 224), (1, 1), (2, 0), (0, 32), (0, 0)];
 
 /// Writes any [`Graph`] as an ONNX file that computes its outputs as inference does.
 ///
@@ -161,7 +163,7 @@ fn sample_type<'a>(input: &'a Input, sizes: (usize, usize), named: &mut HashMap<
     let shape = input.dims.iter().enumerate().map(|(axis, dim)| {
         let sample = if axis == 0 { sizes.0 } else { sizes.1 };
         match dim {
-            Dim::Open(name) => *named.entry(name).or_insert(sample),
+            Dim::Open(name) => *named.entry(name).or_insert(sample.max(1)),
             _ => dim.size().unwrap_or(sample),
         }
     });

@@ -148,15 +148,16 @@ struct Recurrent {
     batch_first: bool,
     activations: Vec<Activation>,
     clip: Option<f64>,
-    #[serde(rename = "hidden_size")]
-    _checked_size: Option<usize>,
+    hidden_size: Option<usize>,
 }
 
 fn recurrent(op: &Applied) -> Option<Vec<Wire>> {
     settings!(op, layer: Recurrent, given: Vec<String>);
     let (([x, input, hidden], optional), w) = (op.operands.split_first_chunk()?, op.w);
+    // Weights that are cut by a computed shape count as open, though a stated size leaves them no choice.
+    let hidden_size = layer.hidden_size.or(hidden.ty.shape.last().copied().filter(|_| !hidden.is_open))?;
     // ONNX Runtime has these layers only in `f32`, and only with the steps first.
-    if hidden.is_open || !(op.is_single_or_half() || op.is_open()) {
+    if !(op.is_single_or_half() || op.is_open()) {
         return None;
     }
     let reordered = |x, order: &[usize]| if layer.batch_first { w.transpose(x, order.iter().copied()) } else { x };
@@ -182,7 +183,7 @@ fn recurrent(op: &Applied) -> Option<Vec<Wire>> {
     };
     let directions = [("forward", "forward"), ("backward", "reverse"), ("both", "bidirectional")];
     let (_, direction) = directions.into_iter().find(|(ours, _)| *ours == layer.direction)?;
-    let mut node = node.text("direction", direction).int("hidden_size", *hidden.ty.shape.last()?);
+    let mut node = node.text("direction", direction).int("hidden_size", hidden_size);
     if let Some(limit) = layer.clip {
         node = node.float("clip", limit);
     }

@@ -60,16 +60,14 @@ fn bit_shift(n: &mut Node) -> Outputs {
 }
 
 fn modulo(n: &mut Node) -> Outputs {
-    let fmod = n.int("fmod")?.unwrap_or(0);
-    if !matches!(fmod, 0 | 1) {
-        n.refuse(format!("fmod={fmod}"));
-    }
-    binary(n, if fmod == 1 { B::remainder } else { B::modulo })
+    let fmod = n.flag("fmod")?;
+    binary(n, if fmod { B::remainder } else { B::modulo })
 }
 
 fn is_inf(n: &mut Node) -> Outputs {
-    let ([x], negative, positive) = (n.operands()?, n.int("detect_negative")?, n.int("detect_positive")?);
-    let (x, wanted) = match (negative != Some(0), positive != Some(0)) {
+    let ([x], negative, positive) =
+        (n.operands()?, n.flag_or_true("detect_negative")?, n.flag_or_true("detect_positive")?);
+    let (x, wanted) = match (negative, positive) {
         (true, true) => (n.abs(x)?, f64::INFINITY),
         (false, true) => (x, f64::INFINITY),
         (true, false) => (x, f64::NEG_INFINITY),

@@ -2,6 +2,7 @@
 
 use super::{Outputs, one};
 use crate::node::Node;
+use crate::weights::padding_index;
 
 pub(super) fn concat(n: &mut Node) -> Outputs {
     let (parts, axis) = (n.all_operands()?, n.int("axis")?);
@@ -11,7 +12,13 @@ pub(super) fn concat(n: &mut Node) -> Outputs {
 
 pub(super) fn gather(n: &mut Node) -> Outputs {
     let ([x, indices], axis) = (n.operands()?, n.int("axis")?.unwrap_or(0));
-    one(n.gather(x, indices, axis))
+    let rows = n.gather(x, indices, axis)?;
+    let Some(padding) = padding_index(n.proto).filter(|_| axis == 0) else { return Ok(vec![rows]) };
+    // PyTorch gives an embedding's padding row no gradient.
+    let padding = n.scalar(padding.into(), indices)?;
+    let is_padding = n.equal(indices, padding)?;
+    let (is_padding, still) = (n.unsqueeze(is_padding, [-1])?, n.detach(rows)?);
+    one(n.select(is_padding, still, rows))
 }
 
 pub(super) fn slice(n: &mut Node) -> Outputs {

@@ -16,7 +16,7 @@ pub(super) fn batch_norm(n: &mut Node) -> Outputs {
         _ => n.flag("training_mode")?,
     };
     // Some exporters wrote `spatial=0` on ordinary batch norms, whose statistics are vectors.
-    if n.opset < 9 && n.int("spatial")? == Some(0) && n.known_shape(mean).is_none_or(|shape| shape.len() != 1) {
+    if n.opset < 9 && !n.flag_or_true("spatial")? && n.known_shape(mean).is_none_or(|shape| shape.len() != 1) {
         if is_training {
             n.refuse("spatial=0 in training mode");
         }

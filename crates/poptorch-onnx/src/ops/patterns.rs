@@ -96,5 +96,5 @@ fn split(n: &mut Node) -> Outputs {
 
 fn trilu(n: &mut Node) -> Outputs {
     let ([x], diagonal) = (n.operands()?, n.optional(1).map_or_else(|| n.vector(&[0]), Ok)?);
-    one(if n.int("upper")? == Some(0) { n.tril(x, diagonal) } else { n.triu(x, diagonal) })
+    one(if n.flag_or_true("upper")? { n.triu(x, diagonal) } else { n.tril(x, diagonal) })
 }

@@ -18,7 +18,8 @@ fn einsum(n: &mut Node) -> Outputs {
 pub(super) fn gemm(n: &mut Node) -> Outputs {
     let ([a, b], c) = (n.operands()?, n.optional(2));
     let (alpha, beta) = (n.float("alpha")?.unwrap_or(1.0), n.float("beta")?.unwrap_or(1.0));
-    let (turns_a, turns_b, mut gemm) = (n.flag("transA")?, n.flag("transB")?, Gemm::default().alpha(alpha).beta(beta));
+    let (turns_a, turns_b, mut gemm) =
+        (n.is_nonzero("transA")?, n.is_nonzero("transB")?, Gemm::default().alpha(alpha).beta(beta));
     if turns_b {
         gemm = gemm.transpose_b();
     }
@@ -60,7 +61,7 @@ pub(super) fn widened(g: &mut Composer, x: TensorId) -> Built {
 }
 
 fn grouped_matmul(n: &mut Node) -> Outputs {
-    let (operands, bias, is_turned) = (n.operands()?, n.optional(3), n.flag("transB")?);
+    let (operands, bias, is_turned) = (n.operands()?, n.optional(3), n.is_nonzero("transB")?);
     n.later(operands, [bias], 1, move |g, [x, weights, indices], [bias]| {
         let (dtype, [tokens, depth]) = (g.dtype(x), g.dims_of("the input", x)?);
         let ([groups, first, second], [rows, choices]) =

@@ -10,7 +10,7 @@ use crate::proto::AttributeKind;
 pub(super) const OPS: Table = &[("GRU", 7, gru), ("LSTM", 7, lstm), ("RNN", 7, |n| layer(n, Recurrent::plain(), 1))];
 
 fn gru(n: &mut Node) -> Outputs {
-    let cell = if n.flag("linear_before_reset")? { Recurrent::gru() } else { Recurrent::gru_resetting_first() };
+    let cell = if n.is_nonzero("linear_before_reset")? { Recurrent::gru() } else { Recurrent::gru_resetting_first() };
     layer(n, cell, 2)
 }
 

@@ -103,7 +103,7 @@ fn concat(n: &mut Node) -> Outputs {
 
 fn split(n: &mut Node) -> Outputs {
     let (operands, given, axis) = (n.operands()?, n.optional(1), n.int("axis")?.unwrap_or(0));
-    let drops_axis = n.int("keepdims")? == Some(0) && given.is_none();
+    let drops_axis = !n.flag_or_true("keepdims")? && given.is_none();
     let made = n.later(operands, [given], 1, move |g, [whole], [given]| {
         let length = g.dims(whole)[g.axis(whole, axis)?] as i64;
         let mut sizes = given.map_or_else(|| Ok(vec![1]), |given| g.known_ints("sizes", given))?;

@@ -55,7 +55,7 @@ fn top_k(n: &mut Node) -> Outputs {
     if n.opset >= 11 {
         // Unsorted results may come in any order, so sorted ones will do.
         n.flag("sorted")?;
-        if n.int("largest")? == Some(0) {
+        if !n.flag_or_true("largest")? {
             order = Order::Ascending;
         }
     }
@@ -70,7 +70,7 @@ fn compress(n: &mut Node) -> Outputs {
 }
 
 fn unique(n: &mut Node) -> Outputs {
-    let ([x], axis, is_sorted) = (n.operands()?, n.int("axis")?, n.int("sorted")? != Some(0));
+    let ([x], axis, is_sorted) = (n.operands()?, n.int("axis")?, n.flag_or_true("sorted")?);
     let x = if axis.is_some() { x } else { n.reshape(x, [-1])? };
     n.later([x], [], 4, move |g, [x], []| distinct_slices(g, x, axis.unwrap_or(0), is_sorted))
 }

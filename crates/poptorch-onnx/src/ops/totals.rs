@@ -53,7 +53,7 @@ impl Settings {
 }
 
 pub(super) fn reduced_axes(n: &mut Node) -> Result<ReducedAxes> {
-    Ok(if n.int("keepdims")? == Some(0) { ReducedAxes::Drop } else { ReducedAxes::Keep })
+    Ok(if n.flag_or_true("keepdims")? { ReducedAxes::Keep } else { ReducedAxes::Drop })
 }
 
 fn reduce(n: &mut Node, reduction: Reduction) -> Outputs {

@@ -124,7 +124,7 @@ fn everything_unsupported_is_listed_at_once() {
     let OnnxError::Load { problem, .. } = error else { panic!("{error}") };
     let ModelProblem::Unsupported(found) = *problem else { panic!("{problem}") };
     let expected = [
-        "op StringSplit: 2 times, first at `a`",
+        "op StringSplit: 2 times, at `a`, `b`",
         "op com.example.Relu: once, at `c`",
         "Relu with the attribute `slope` at opset 18: once, at `d`",
         "Relu with input 2 at opset 18",
@@ -137,6 +137,25 @@ fn everything_unsupported_is_listed_at_once() {
     ];
     assert_eq!(found.len(), expected.len(), "{found:?}");
     found.iter().zip(expected).for_each(|(found, expected)| assert_mentions(&found.to_string(), &[expected]));
+}
+
+#[test]
+fn a_long_list_of_unsupported_nodes_is_cut_short() {
+    let model = (0..23).fold(Model::new(18).input("x", "1"), |model, at| model.node(&format!("n{at} = Odd(x)")));
+    assert_mentions(&model.node("y = Relu(x)").error(), &["23 times, at `n0`, `n1`,", "`n19` and 3 more"]);
+}
+
+#[test]
+fn a_flag_is_0_or_1() {
+    for (node, flag) in [
+        ("MaxPool(x) kernel_shape=[2,2]", "ceil_mode=2"),
+        ("ReduceMax(x)", "keepdims=2"),
+        ("Trilu(x)", "upper=-1"),
+        ("IsInf(x)", "detect_negative=3"),
+        ("Unique(x)", "sorted=2"),
+    ] {
+        assert_mentions(&Model::new(18).input("x", "1,1,4,4").node(&format!("y = {node} {flag}")).error(), &[flag]);
+    }
 }
 
 #[test]

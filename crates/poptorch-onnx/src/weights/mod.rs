@@ -2,6 +2,7 @@
 
 mod constants;
 mod fixed;
+mod names;
 mod purpose;
 mod tie;
 mod torch;
@@ -9,19 +10,22 @@ mod untie;
 mod uses;
 mod warnings;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use poptorch_ir::Role;
 
 use self::fixed::Surroundings;
+pub(crate) use self::names::Names;
+use self::names::{is_modules_own, is_traced};
 use self::purpose::Purpose;
-pub(crate) use self::torch::layer_name;
 use self::torch::{Kind, Signature, folded_from};
+pub(crate) use self::torch::{layer_name, padding_index};
 use self::untie::Owner;
 pub(crate) use self::uses::subgraphs;
 use self::uses::{Paths, Use, has_purpose};
 use self::warnings::Findings;
 use crate::proto::{ModelProto, TensorProto, ValueInfoProto};
+use crate::spelt_out::Statistics;
 
 /// The initializers that are state. All others are constants.
 #[derive(Clone, Debug)]
@@ -29,7 +33,14 @@ pub(crate) struct Weights {
     roles: HashMap<String, Role>,
     /// Whether the exporter recorded which tensors are parameters, so that none has to be guessed.
     pub(crate) are_recorded: bool,
-    pub(crate) warnings: Vec<String>,
+    pub(crate) names: Names,
+    /// In a file from TorchScript's exporter, the initializers of floats that are the module's, state or not.
+    pub(crate) traced: HashSet<String>,
+    /// The layers that count their batches, as only PyTorch's own norms do.
+    counting: HashSet<String>,
+    /// The weights that may be buffers.
+    doubtful: Vec<String>,
+    warnings: Vec<String>,
 }
 
 impl Weights {
@@ -40,6 +51,9 @@ impl Weights {
         let is_torchscript = is_torch && model.main().metadata_props.is_empty();
         let constants = constants::promote(model, signature.as_ref(), is_torch);
         untie::copy_aliases(model, is_torchscript);
+        let floats = model.main().initializer.iter().filter(|tensor| tensor.is_float()).map(|tensor| tensor.name());
+        let is_traced = is_traced(model);
+        let traced = floats.filter(|name| is_traced && is_modules_own(name)).map(String::from).collect();
         let ties = tie::tie_again(model, signature.as_ref(), is_torch);
         let ownership = untie::split_shared(model, signature.as_ref());
 
@@ -68,8 +82,29 @@ impl Weights {
             }
         };
         let roles = graph.initializer.iter().filter_map(|tensor| Some((tensor.name().into(), role(tensor)?))).collect();
-        let findings = Findings { signature: signature.as_ref(), roles: &roles, ownership, constants, ties, fixed };
-        Self { are_recorded: signature.is_some(), warnings: findings.warnings(graph, &uses), roles }
+        let signature = signature.as_ref();
+        let names = signature.map(|signature| Names::of(graph, signature)).unwrap_or_default();
+        let buffers = signature.into_iter().flat_map(|signature| signature.tensors(Kind::Buffer));
+        let counting = buffers.filter_map(|name| name.strip_suffix("num_batches_tracked")).map(String::from).collect();
+        let findings =
+            Findings { signature, roles: &roles, names: &names, is_traced, ownership, constants, ties, fixed };
+        let (warnings, doubtful) = (findings.warnings(graph, &uses), findings.doubtful(graph, &uses));
+        Self { roles, are_recorded: signature.is_some(), names, traced, counting, doubtful, warnings }
+    }
+
+    /// How training may differ from training the module, given the `statistics` that importing found.
+    pub(crate) fn warnings(&self, statistics: &Statistics) -> Vec<String> {
+        self.warnings
+            .iter()
+            .cloned()
+            .chain(warnings::of_guesses(&self.doubtful, statistics, self.are_recorded))
+            .collect()
+    }
+
+    /// Whether the exporter recorded `name` as a running statistic of one of PyTorch's own norms.
+    pub(crate) fn is_counted(&self, name: &str) -> bool {
+        let layer = name.strip_suffix("running_mean").or_else(|| name.strip_suffix("running_var"));
+        layer.is_some_and(|layer| self.counting.contains(layer))
     }
 
     pub(crate) fn role(&self, name: &str) -> Option<Role> {

@@ -58,23 +58,48 @@ impl Signature {
         self.kinds.iter().filter(move |(_, known)| **known == kind).map(|(name, _)| name.as_str())
     }
 
-    /// Reads a call such as `… = call_function[…](args = (%x, %p_fc_weight, None, [1, 1]), kwargs = {})`.
+    /// The module's tensors that the call behind `node` takes, also in lists.
+    pub(super) fn tensors_taken<'a>(&'a self, node: &'a NodeProto) -> impl Iterator<Item = &'a str> {
+        let traced = call(node).split('%').filter_map(|rest| rest.split([',', ')', ']', '}']).next());
+        traced.filter_map(|traced| self.names.get(traced)).map(String::as_str)
+    }
+
+    /// The arguments of the call behind `node`.
     pub(super) fn arguments(&self, node: &NodeProto) -> Vec<Argument<'_>> {
-        let call = lookup(&node.metadata_props, "pkg.torch.onnx.fx_node").unwrap_or_default();
-        let list = call.split_once("(args = (").and_then(|(_, rest)| rest.rsplit_once("), kwargs = "));
-        let mut depth = 0_i64;
-        let separates = |character| {
-            depth += i64::from(matches!(character, '[' | '(')) - i64::from(matches!(character, ']' | ')'));
-            character == ',' && depth == 0
-        };
-        let texts = list.map_or("", |(list, _)| list).split(separates).map(str::trim).filter(|text| !text.is_empty());
         let argument = |text: &str| match text.strip_prefix('%').and_then(|traced| self.names.get(traced)) {
             Some(name) => Argument::Tensor(name),
             None if text.contains('%') => Argument::Computed,
             None => Argument::Literal,
         };
-        texts.map(argument).collect()
+        argument_texts(node).map(argument).collect()
     }
+}
+
+/// The call behind `node`, such as `… = call_function[target=…](args = (%x, %p_fc_weight, None, [1, 1]), kwargs = {})`.
+fn call(node: &NodeProto) -> &str {
+    lookup(&node.metadata_props, "pkg.torch.onnx.fx_node").unwrap_or_default()
+}
+
+/// The ATen function behind `node`, such as `linear`; empty if the file does not say.
+pub(super) fn function(node: &NodeProto) -> &str {
+    let name = call(node).split_once("target=torch.ops.aten.").and_then(|(_, rest)| rest.split(['.', ']']).next());
+    name.unwrap_or_default()
+}
+
+/// The arguments of the call behind `node`, as they are written.
+pub(super) fn argument_texts(node: &NodeProto) -> impl Iterator<Item = &str> {
+    let list = call(node).split_once("(args = (").and_then(|(_, rest)| rest.rsplit_once("), kwargs = "));
+    let mut depth = 0_i64;
+    let separates = move |character: char| {
+        depth += i64::from(matches!(character, '[' | '(')) - i64::from(matches!(character, ']' | ')'));
+        character == ',' && depth == 0
+    };
+    list.map_or("", |(list, _)| list).split(separates).map(str::trim).filter(|text| !text.is_empty())
+}
+
+/// The `padding_idx` of the embedding that `node` came from.
+pub(crate) fn padding_index(node: &NodeProto) -> Option<u32> {
+    argument_texts(node).nth(2).filter(|_| function(node) == "embedding")?.parse().ok()
 }
 
 /// The values that the exporter's optimiser computed this one from, if it did.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use super::names::{is_modules_own, is_traced};
 use super::purpose::Purpose;
 use crate::lossless::Lossless;
 use crate::proto::{GraphProto, ModelProto, NodeProto};
@@ -30,7 +31,23 @@ pub(super) fn uses(model: &ModelProto) -> Uses<'_> {
             }
         });
     }
+    if is_traced(model) {
+        free_settings(model.main(), &mut uses);
+    }
     uses
+}
+
+/// Makes plain operands of the exponents and clip bounds that are the module's tensors, or are computed.
+fn free_settings(graph: &GraphProto, uses: &mut Uses) {
+    let named = graph.initializer.iter().map(|tensor| tensor.name()).filter(|name| is_modules_own(name));
+    let computed = graph.node.iter().filter(|node| node.op_type() != "Constant").flat_map(|node| &node.output);
+    for name in named.chain(computed.map(String::as_str)) {
+        for at in uses.get_mut(name).into_iter().flatten() {
+            if at.purpose == Purpose::Setting && matches!(graph.node[at.node].op_type(), "Clip" | "Pow") {
+                at.purpose = Purpose::Operand;
+            }
+        }
+    }
 }
 
 /// For each local function, by its domain and name, the purposes of each of its inputs.

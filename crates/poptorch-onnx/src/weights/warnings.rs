@@ -7,18 +7,27 @@ use poptorch_ir::Role;
 use super::constants::Constants;
 use super::fixed::is_uniform;
 use super::is_layer_parameter;
+use super::names::{Names, is_modules_own};
+use super::purpose::Purpose;
 use super::tie::Ties;
-use super::torch::{Kind, Signature, folded_from};
+use super::torch::{Kind, Signature, argument_texts, folded_from, function, layer_name};
 use super::untie::{Owner, Ownership};
-use super::uses::{Uses, subgraphs};
+use super::uses::{Use, Uses, subgraphs};
 use crate::proto::{GraphProto, NodeProto, TensorProto};
+use crate::spelt_out::Statistics;
 
 const EXPORT_UNOPTIMISED: &str = "export with `torch.onnx.export(…, dynamo=True, optimize=False)`";
+
+/// TorchScript's exporter and ONNX Runtime leave no record of folding a batch norm but names that start so.
+const FOLDED_FILTERS: [&str; 4] = ["onnx::Conv_", "onnx::ConvTranspose_", "ConvBnFusion_W_", "MatMulBnFusion_"];
 
 /// What choosing the weights brought to light.
 pub(super) struct Findings<'a> {
     pub(super) signature: Option<&'a Signature>,
     pub(super) roles: &'a HashMap<String, Role>,
+    pub(super) names: &'a Names,
+    /// Whether the exporter was TorchScript's.
+    pub(super) is_traced: bool,
     pub(super) ownership: Ownership,
     pub(super) constants: Constants,
     pub(super) ties: Ties,
@@ -30,8 +39,35 @@ impl Findings<'_> {
     pub(super) fn warnings(&self, graph: &GraphProto, uses: &Uses) -> Vec<String> {
         let mut warnings = of_exports(graph, uses, self);
         warnings.extend(self.of_ties(graph).into_iter().chain(self.of_untrained(graph, uses)).flatten());
+        warnings.extend(self.of_settings(graph, uses).into_iter().chain(of_calls(graph).into_iter().flatten()));
         warnings.extend(of_quantised(graph));
         warnings
+    }
+
+    /// The weights that nothing shows to be parameters.
+    pub(super) fn doubtful(&self, graph: &GraphProto, uses: &Uses) -> Vec<String> {
+        let is_doubtful = |name: &&str| {
+            let is_conventional = ["weight", "bias", "kernel"].iter().any(|word| name.to_lowercase().contains(word));
+            self.roles.get(*name) == Some(&Role::Weight)
+                && !(is_conventional || is_layer_parameter(&uses[name]) || self.constants.is_promoted(name))
+        };
+        let names = graph.initializer.iter().map(|tensor| tensor.name()).filter(|_| self.signature.is_none());
+        names.filter(is_doubtful).map(String::from).collect()
+    }
+
+    /// TorchScript's exporter keeps numbers in Constant nodes, so its initializers came from the module's tensors.
+    fn of_settings(&self, graph: &GraphProto, uses: &Uses) -> Option<String> {
+        let is_setting = |at: &Use| {
+            at.purpose == Purpose::Setting && matches!(graph.node[at.node].op_type(), "Clip" | "Mod" | "Pad" | "Pow")
+        };
+        let floats = graph.initializer.iter().filter(|tensor| self.is_traced && tensor.is_float());
+        let untrained = floats.map(|tensor| tensor.name()).filter(|&name| {
+            !self.roles.contains_key(name)
+                && (name.starts_with("onnx::") || is_modules_own(name))
+                && uses.get(name).is_some_and(|all| all.iter().any(is_setting))
+        });
+        warn(untrained.collect(), "some bounds, exponents or other settings may be parameters, and are not trained")
+            .map(|warning| format!("{warning}; if they are, {EXPORT_UNOPTIMISED}"))
     }
 
     fn of_ties(&self, graph: &GraphProto) -> [Option<String>; 2] {
@@ -66,6 +102,41 @@ impl Findings<'_> {
     }
 }
 
+/// What was guessed about the `doubtful` weights, and about arithmetic with the formula of a batch norm.
+pub(super) fn of_guesses(doubtful: &[String], statistics: &Statistics, are_recorded: bool) -> Vec<String> {
+    let Statistics { updated, fixed } = statistics;
+    let trained = doubtful.iter().filter(|name| !updated.contains(*name) && !fixed.contains(*name));
+    let cure = if are_recorded { "export the module itself, not its decomposition" } else { EXPORT_UNOPTIMISED };
+    let warnings = [
+        warn(listed(trained), "the file does not say whether some tensors are parameters, and they are trained")
+            .map(|warning| format!("{warning}; freeze any that should stay fixed")),
+        warn(listed(updated), "some arithmetic is trained as a batch norm, which updates its mean and variance")
+            .map(|warning| format!("{warning}; if it is none, {cure}")),
+        warn(
+            listed(fixed),
+            "some arithmetic like a batch norm's is trained as written, with a fixed mean and variance",
+        )
+        .map(|warning| format!("{warning}; if it is a batch norm that is not frozen, {cure}")),
+    ];
+    warnings.into_iter().flatten().collect()
+}
+
+/// What PyTorch's calls do in training, and their nodes do not.
+fn of_calls(graph: &GraphProto) -> [Option<String>; 2] {
+    // Both functions take the setting as their fourth argument.
+    let layers = |wanted: &str, off: &str| {
+        let calls = graph.node.iter().filter(|node| function(node) == wanted);
+        let set = calls.filter(|node| argument_texts(node).nth(3).is_some_and(|text| text != off));
+        set.map(|node| layer_name(node).unwrap_or(function(node))).collect()
+    };
+    [
+        warn(layers("instance_norm", "None"), "some instance norms have running statistics, which are not updated")
+            .map(|warning| format!("{warning}; build them with `track_running_stats=False`, and export again")),
+        warn(layers("embedding", "False"), "some embeddings have `scale_grad_by_freq`, and are trained without it")
+            .map(|warning| format!("{warning}; expect larger steps for frequent words")),
+    ]
+}
+
 fn of_quantised(graph: &GraphProto) -> Option<String> {
     let codes = graph.node.iter().filter_map(|node| match node.op_type() {
         "DequantizeLinear" | "DequantizePacked" | "Unpack" => node.input.first(),
@@ -82,12 +153,12 @@ fn of_quantised(graph: &GraphProto) -> Option<String> {
         .map(|warning| format!("{warning}; to train them, start from the model before it was quantised"))
 }
 
-fn listed(names: &[String]) -> Vec<&str> {
-    names.iter().map(String::as_str).collect()
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<&'a str> {
+    names.into_iter().map(String::as_str).collect()
 }
 
 fn of_exports(graph: &GraphProto, uses: &Uses, findings: &Findings) -> Vec<String> {
-    let &Findings { signature, roles, ref ownership, ref constants, .. } = findings;
+    let &Findings { signature, roles, names, ref ownership, .. } = findings;
     let weights = || graph.initializer.iter().filter(|tensor| roles.get(tensor.name()) == Some(&Role::Weight));
     let nodes = |op: &'static str| graph.node.iter().filter(move |node| node.op_type() == op);
 
@@ -104,11 +175,13 @@ fn of_exports(graph: &GraphProto, uses: &Uses, findings: &Findings) -> Vec<Strin
     if 2 * folded.len() <= repeats(Role::Buffer) {
         folded.clear();
     }
+    lost.retain(|name| !names.guessed.contains(*name));
     if lost.len() <= repeats(Role::Weight) {
         lost.clear();
     }
-    // TorchScript's exporter leaves no record but the names that it makes up.
-    let is_folded_filter = |name: &str| name.starts_with("onnx::Conv_") || name.starts_with("onnx::ConvTranspose_");
+    lost.retain(|name| !names.tied.contains_key(*name));
+    folded.retain(|layer| !names.tied.contains_key(&format!("{layer}.running_var")));
+    let is_folded_filter = |name: &str| FOLDED_FILTERS.iter().any(|start| name.starts_with(start));
     folded.extend(weights().map(|tensor| tensor.name()).filter(|name| is_folded_filter(name)));
 
     let may_be_merged = |tensor: &TensorProto| {
@@ -119,12 +192,6 @@ fn of_exports(graph: &GraphProto, uses: &Uses, findings: &Findings) -> Vec<Strin
     };
     let shared = weights().filter(|tensor| may_be_merged(tensor)).map(|tensor| tensor.name()).collect();
     let split = weights().map(|tensor| tensor.name()).filter(|name| ownership.guessed.iter().any(|copy| copy == name));
-
-    let may_be_fixed = |name: &&str| {
-        let is_conventional = ["weight", "bias", "kernel"].iter().any(|word| name.to_lowercase().contains(word));
-        signature.is_none() && !is_conventional && !is_layer_parameter(&uses[name]) && !constants.is_promoted(name)
-    };
-    let doubtful = weights().map(|tensor| tensor.name()).filter(may_be_fixed).collect();
 
     let keeps_statistics =
         |node: &NodeProto| node.attribute.iter().any(|given| given.name() == "momentum" && given.f == Some(1.0));
@@ -141,8 +208,6 @@ fn of_exports(graph: &GraphProto, uses: &Uses, findings: &Findings) -> Vec<Strin
             .map(|warning| format!("{warning}; if so, {EXPORT_UNOPTIMISED}")),
         warn(split.collect(), "layers that share one constant tensor in the file now each train a copy of it")
             .map(|warning| format!("{warning}; if they are meant to share it, {EXPORT_UNOPTIMISED}")),
-        warn(doubtful, "the file does not say whether some tensors are parameters, and they are trained")
-            .map(|warning| format!("{warning}; freeze any that should stay fixed")),
     ];
     warnings.into_iter().flatten().collect()
 }

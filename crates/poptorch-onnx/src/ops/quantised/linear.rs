@@ -16,7 +16,7 @@ pub(super) fn quantize(n: &mut Node) -> Outputs {
     let (bits, follows_scale) = (n.int(BITS)?.map(|bits| bits.clamp(1, 8) as u32), n.opset >= 23);
     if n.opset >= 19 {
         // It concerns only 8-bit floats, which are refused.
-        n.int("saturate")?;
+        n.flag("saturate")?;
     }
     n.later(operands, [zero], 1, move |g, [x, scale], [zero]| {
         let dtype = zero.map(|zero| g.dtype(zero)).or(asked).unwrap_or(DType::U8);

@@ -83,7 +83,7 @@ pub(super) fn attention(n: &mut Node) -> Outputs {
 
 pub(super) fn gemm(n: &mut Node) -> Outputs {
     let (operands, optional) = (n.operands()?, [n.optional(6), n.optional(7), n.optional(8)]);
-    let (alpha, turned) = (n.float("alpha")?.unwrap_or(1.0), [n.flag("transA")?, n.flag("transB")?]);
+    let (alpha, turned) = (n.float("alpha")?.unwrap_or(1.0), [n.is_nonzero("transA")?, n.is_nonzero("transB")?]);
     if optional[1].is_some() != optional[2].is_some() {
         return Err(n.invalid("needs both a scale and a zero point for its result, or neither"));
     }

@@ -22,8 +22,8 @@ pub(super) fn softmax(n: &mut Node, op: fn(&mut Builder, TensorId, i64) -> Built
 }
 
 pub(super) fn bias_softmax(n: &mut Node) -> Outputs {
-    let (operands, axis, is_inner) = (n.operands()?, n.int("axis")?.unwrap_or(1), n.int("is_inner_broadcast")?);
-    let is_inner = n.given("is_inner_broadcast", is_inner)? != 0;
+    let (operands, axis, is_inner) = (n.operands()?, n.int("axis")?.unwrap_or(1), n.given_flag("is_inner_broadcast")?);
+    let is_inner = n.given("is_inner_broadcast", is_inner)?;
     n.later(operands, [], 1, move |g, [x, bias], []| {
         let (dims, biases) = (g.dims(x), g.dims(bias).elements());
         if dims.elements() == 0 {

@@ -10,7 +10,8 @@ use crate::proto::AttributeKind;
 
 pub(super) fn matmul(n: &mut Node) -> Outputs {
     let (operands, alpha) = (n.operands()?, n.float("alpha")?.unwrap_or(1.0));
-    let [of_a, of_b] = [[n.flag("transBatchA")?, n.flag("transA")?], [n.flag("transBatchB")?, n.flag("transB")?]];
+    let [of_a, of_b] =
+        [[n.flag("transBatchA")?, n.is_nonzero("transA")?], [n.flag("transBatchB")?, n.is_nonzero("transB")?]];
     n.later(operands, [], 1, move |g, [a, b], []| {
         let (dtype, a, b) = (g.dtype(a), widened(g, a)?, widened(g, b)?);
         let (a, b) = (transposed(g, a, of_a)?, transposed(g, b, of_b)?);

@@ -54,9 +54,10 @@ impl Settings {
             heads: required_count(n, "num_heads")?,
             shared_heads: required_count(n, "kv_num_heads")?,
             attention: n.float("softcap")?.into_iter().filter(|&cap| cap > 0.0).fold(attention, Attention::softcap),
-            window: Window { before, after: (n.int("causal")? != Some(0)).then_some(0) },
+            window: Window { before, after: n.flag_or_true("causal")?.then_some(0) },
             rotary: n.flag("do_rotary")?.then_some(pairs),
-            is_smooth: n.int("smooth_softmax")? == Some(1),
+            // ONNX Runtime's own default is -1.
+            is_smooth: n.int("smooth_softmax")? != Some(-1) && n.flag("smooth_softmax")?,
             epsilons: [n.float("q_norm_epsilon")?.unwrap_or(epsilon), n.float("k_norm_epsilon")?.unwrap_or(epsilon)],
         })
     }

@@ -40,7 +40,7 @@ pub(super) fn dft(n: &mut Node) -> Outputs {
 
 pub(super) fn stft(n: &mut Node) -> Outputs {
     let (operands, optional) = (n.operands()?, [n.optional(2), n.optional(3)]);
-    let transform = if n.int("onesided")? == Some(0) { Fourier::Forward } else { Fourier::ForwardOneSided };
+    let transform = if n.flag_or_true("onesided")? { Fourier::ForwardOneSided } else { Fourier::Forward };
     n.later(operands, optional, 1, move |g, [x, step], [window, length]| {
         // PyTorch's exporters leave out a real signal's last axis.
         let signal = if g.dims(x).rank() == 2 { g.unsqueeze(x, [2])? } else { x };
@@ -90,7 +90,7 @@ pub(super) fn hamming_window(n: &mut Node) -> Outputs {
 
 /// The window `a - b cos(t) + c cos(2t)` over one turn of `t`.
 pub(super) fn window(n: &mut Node, [a, b, c]: [f64; 3]) -> Outputs {
-    let (operands, dtype, is_symmetric) = (n.operands()?, output_type(n)?, n.int("periodic")? == Some(0));
+    let (operands, dtype, is_symmetric) = (n.operands()?, output_type(n)?, !n.flag_or_true("periodic")?);
     n.later(operands, [], 1, move |g, [size], []| {
         let size = known_size(g, "size", size)?;
         let step = TAU / (size as f64 - f64::from(is_symmetric));
