@@ -7,7 +7,7 @@ use poptorch_tests::{Case, Classifier, assert_like_plain_loops};
 fn convolutions_and_both_their_gradients() {
     let conv = Conv::default;
     let uneven = || Padding::Explicit(vec![(2, 0), (0, 1)]);
-    let rows: [(&str, &[usize], &[usize], Conv); 18] = [
+    let rows: [(&str, &[usize], &[usize], Conv); 20] = [
         ("plain", &[2, 3, 7, 6], &[5, 3, 3, 3], conv()),
         ("one channel", &[3, 1, 8, 8], &[17, 1, 3, 3], conv().padding(1)),
         ("wide", &[1, 19, 4, 5], &[67, 19, 3, 2], conv().padding(1)),
@@ -20,6 +20,8 @@ fn convolutions_and_both_their_gradients() {
         ("dilated", &[2, 3, 9, 8], &[4, 3, 3, 2], conv().dilations(&[2, 3]).padding(uneven())),
         ("grouped", &[2, 6, 5, 5], &[9, 2, 3, 3], conv().groups(3).padding(Padding::SameLower)),
         ("depthwise", &[2, 9, 6, 6], &[9, 1, 3, 3], conv().groups(9).strides(&[2]).padding(Padding::SameUpper)),
+        ("depthwise and wide", &[2, 275, 6, 7], &[275, 1, 3, 3], conv().groups(275).padding(1)),
+        ("depthwise with many taps", &[1, 33, 10, 9], &[33, 1, 9, 9], conv().groups(33).padding(3)),
         ("all at once", &[2, 4, 11, 9], &[6, 2, 2, 3], conv().groups(2).strides(&[3, 2]).dilations(&[2]).padding(2)),
         ("more padding than filter", &[1, 2, 2, 2], &[3, 2, 2, 2], conv().padding(3)),
         ("as large as the image", &[3, 2, 4, 4], &[5, 2, 4, 4], conv()),

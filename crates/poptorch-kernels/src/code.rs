@@ -72,7 +72,7 @@ impl Code {
                 let (gemm, epilogue) = (Gemm::new(cpu, contraction.partials)?, Routine::new(&contraction.epilogue)?);
                 match &contraction.product {
                     Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
-                    product => Self::Conv(ConvKernel::new(product, gemm, epilogue)?),
+                    product => Self::Conv(ConvKernel::new(product, computation.operands(), gemm, epilogue)?),
                 }
             }
             Primitive::Pool(pool) => Self::Pool(PoolKernel::new(pool)?),

@@ -131,6 +131,22 @@ fn convolution_and_its_gradients() {
     });
 }
 
+#[test]
+fn depthwise_convolution_and_its_gradients() {
+    for_seeds(40, |random| {
+        let (windows, sizes) = windows(random);
+        let limit = *[5, 40, 40, 300].choose(random).filter(|_| sizes.len() < 3).unwrap_or(&20);
+        let (channels, batch) = (1 + odd_size(random, limit), random.random_range(0..4));
+        let input: Shape = [batch, channels].into_iter().chain(sizes).collect();
+        let weights: Shape = [channels, 1].into_iter().chain(windows.iter().map(|window| window.size)).collect();
+        let conv = Conv::new(windows, channels);
+        let output = Product::Conv(conv.clone()).shape(&input, &weights).unwrap();
+        check_product(random, Product::Conv(conv.clone()), &input, &weights);
+        check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, &weights);
+        check_product(random, Product::ConvFilterGrad(conv), &input, &output);
+    });
+}
+
 /// Turns a few elements into NaN or an infinity.
 fn with_specials(random: &mut Random, mut x: Tensor) -> Tensor {
     for value in x.values_mut::<f32>().unwrap() {

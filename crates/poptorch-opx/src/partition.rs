@@ -144,12 +144,15 @@ impl<'a> Cutter<'a> {
             Product::ConvFilterGrad(conv) => (vec![], (1..rank).collect(), 0, 1, conv.groups),
             _ => ((0..rank - 2).collect(), vec![rank - 2], rank - 1, 1, 1),
         };
+        // A depthwise product's time goes on moving its elements, and a small block of it packs nothing twice.
+        let is_depthwise = groups > 1 && groups == a.shape[1];
+        let (depth, fewest_rows) = if is_depthwise { (depth * 8, 32) } else { (depth, 512) };
         let worthwhile = positions.saturating_mul(depth) / BLOCK_PRODUCTS;
         let mut least_row_parts = 1;
         if matches!(product, Product::Conv(_) | Product::ConvInputGrad(..)) {
             // A block copies its input to pad it, and the copy should stay in cache.
             let by_cache = (a.shape.elements() * a.dtype.size()).div_ceil((cpu.cache_bytes / 4).max(1));
-            least_row_parts = by_cache.min(self.size(&rows) / 512).max(1);
+            least_row_parts = by_cache.min(self.size(&rows) / fewest_rows).max(1);
         }
         let stacked = self.spread(&stack, AxisKind::Parallel, share(worthwhile, 4, cpu), 1).max(self.blocks());
 

@@ -50,10 +50,17 @@ fn covering(window: &Window, inputs: &Range<usize>) -> Range<isize> {
 
 impl ConvKernel {
     /// Rows are input positions, columns are channels, and the depth is the filters and taps.
-    pub(super) unsafe fn input_grad<S: Simd>(&self, simd: S, mut call: Call, group: usize, channels: Range<usize>) {
+    pub(super) unsafe fn input_grad<S: Simd>(
+        &self,
+        simd: S,
+        mut call: Call,
+        groups: Range<usize>,
+        channels: Range<usize>,
+    ) {
         let (block, windows, weights) = (call.block, &self.conv.windows, call.strides(1));
         let (each, group_channels) = (call.types[1].shape[0] / self.conv.groups, call.types[1].shape[1]);
-        let filters = group * each..(group + 1) * each;
+        let filters = groups.start * each..groups.end * each;
+        let column_stride = weights[usize::from(!self.is_depthwise)];
         let reaches: PerAxis<_> =
             windows.iter().zip(&block[2..]).map(|(window, inputs)| covering(window, inputs)).collect();
         // SAFETY: the windows that cover the block, and fall on the output, are its region.
@@ -88,12 +95,12 @@ impl ConvKernel {
                 };
                 let right = Factor {
                     start: call.address(1, first_weight),
-                    outer: Offsets::new([(channels.len(), weights[1])], &mut scratch),
+                    outer: Offsets::new([(channels.len(), column_stride)], &mut scratch),
                     depth: Offsets::new([(each, weights[0])].into_iter().chain(weight_taps), &mut scratch),
                 };
                 let rows = [(0, block[0].len(), 1)].into_iter().chain(rows);
                 let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-                self.gemm.multiply(simd, left, right, &mut epilogue, scratch);
+                self.multiply(simd, (left, strides[1]), right, &mut epilogue, scratch);
             }
         });
     }

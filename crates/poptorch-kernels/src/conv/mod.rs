@@ -1,6 +1,7 @@
 //! Convolution and its two gradients, each as one matrix product per group.
 //!
 //! The left factor is the image itself: a window's start plus a tap's offset addresses it, so no im2col buffer exists.
+//! If each group has one channel and one filter, all the groups are one channelwise product.
 
 mod image;
 mod input_grad;
@@ -14,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::Scratch;
 use crate::call::Call;
-use crate::gemm::{Epilogue, Factor, Gemm};
+use crate::gemm::{Epilogue, Factor, Gemm, channelwise};
 use crate::lanes::{Machine, Routine};
 use crate::nest::{MAX_RANK, Offsets};
 use crate::simd::Simd;
@@ -37,17 +38,21 @@ pub(crate) struct ConvKernel {
     gemm: Gemm,
     epilogue: Routine,
     padder: Padder,
+    is_depthwise: bool,
 }
 
 impl ConvKernel {
-    pub(crate) fn new(product: &Product, gemm: Gemm, epilogue: Routine) -> Option<Self> {
+    pub(crate) fn new(product: &Product, types: &[TensorType], gemm: Gemm, epilogue: Routine) -> Option<Self> {
         let (direction, conv) = match product {
             Product::Conv(conv) => (Direction::Forward, conv),
             Product::ConvInputGrad(conv, _) => (Direction::InputGrad, conv),
             Product::ConvFilterGrad(conv) => (Direction::FilterGrad, conv),
             _ => return None,
         };
-        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder: Padder::new()? })
+        let other_image = &types[if matches!(direction, Direction::FilterGrad) { 1 } else { types.len() - 1 }];
+        let is_one_to_one = conv.groups > 1 && [&types[0], other_image].iter().all(|ty| ty.shape[1] == conv.groups);
+        let is_depthwise = is_one_to_one && !gemm.rounds_partial_sums();
+        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder: Padder::new()?, is_depthwise })
     }
 
     pub(crate) fn scratch_bytes(&self, types: &[TensorType], block: &[usize]) -> usize {
@@ -64,6 +69,8 @@ impl ConvKernel {
         let (channels, sites) =
             (types[0].shape[1] / self.conv.groups, product(positions.iter().copied().chain([images])));
         let (channels, gemm) = match self.direction {
+            Direction::FilterGrad if self.is_depthwise => (block[0], channelwise::scratch_bytes(taps, block[0], sites)),
+            _ if self.is_depthwise => (block[1], channelwise::scratch_bytes(sites, block[1], taps)),
             Direction::FilterGrad => (block[1], self.gemm.scratch_bytes(product([block[1], taps]), block[0], sites)),
             _ => (channels, self.gemm.scratch_bytes(sites, block[1], product([channels, taps]))),
         };
@@ -78,29 +85,48 @@ impl ConvKernel {
         }
         let axis = usize::from(!matches!(self.direction, Direction::FilterGrad));
         let (wanted, each) = (&call.block[axis], output[axis] / self.conv.groups);
-        for group in wanted.start / each..wanted.end.div_ceil(each) {
-            let columns = wanted.start.max(group * each)..wanted.end.min((group + 1) * each);
-            // SAFETY: the columns lie in the block and in this group.
+        let together = if self.is_depthwise { wanted.len() } else { 1 };
+        for groups in (wanted.start / each..wanted.end.div_ceil(each)).step_by(together).map(|at| at..at + together) {
+            let columns = wanted.start.max(groups.start * each)..wanted.end.min(groups.end * each);
+            // SAFETY: the columns lie in the block and in these groups.
             unsafe {
                 match self.direction {
-                    Direction::Forward => self.forward(simd, call, group, columns),
-                    Direction::InputGrad => self.input_grad(simd, call, group, columns),
-                    Direction::FilterGrad => self.filter_grad(simd, call, group, columns),
+                    Direction::Forward => self.forward(simd, call, groups, columns),
+                    Direction::InputGrad => self.input_grad(simd, call, groups, columns),
+                    Direction::FilterGrad => self.filter_grad(simd, call, groups, columns),
                 }
             }
         }
     }
 
+    /// `left` comes with the distance between the image's channels.
+    unsafe fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        left: (Factor, isize),
+        right: Factor,
+        epilogue: &mut Epilogue,
+        scratch: Scratch,
+    ) {
+        // SAFETY: promised by the caller.
+        unsafe {
+            match self.is_depthwise {
+                true => channelwise::multiply(simd, left, right, epilogue, scratch),
+                false => self.gemm.multiply(simd, left.0, right, epilogue, scratch),
+            }
+        }
+    }
+
     /// Rows are output positions, columns are filters, and the depth is the channels and taps.
-    unsafe fn forward<S: Simd>(&self, simd: S, mut call: Call, group: usize, filters: Range<usize>) {
+    unsafe fn forward<S: Simd>(&self, simd: S, mut call: Call, groups: Range<usize>, filters: Range<usize>) {
         let (block, channels, strides) = (call.block, call.types[1].shape[1], call.strides(1));
         let corner: PerAxis<_> =
             [block[0].start, filters.start].into_iter().chain(block[2..].iter().map(|range| range.start)).collect();
         let rows = (0..block.len()).filter(|&axis| axis != 1).map(|axis| (axis, block[axis].len(), 1));
         // SAFETY: all of these lie in the block's regions.
         unsafe {
-            let (start, sites, taps) =
-                self.windows(simd, &mut call, &block[0], group * channels..(group + 1) * channels, &block[2..]);
+            let read = groups.start * channels..groups.end * channels;
+            let (windows, apart) = self.windows(simd, &mut call, &block[0], read, &block[2..]);
             let right = Factor {
                 start: call.address(1, [filters.start]),
                 outer: Offsets::new([(filters.len(), strides[0])], &mut call.scratch),
@@ -111,22 +137,23 @@ impl ConvKernel {
             };
             let mut scratch = call.scratch;
             let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-            self.gemm.multiply(simd, Factor { start, outer: sites, depth: taps }, right, &mut epilogue, scratch);
+            self.multiply(simd, (windows, apart), right, &mut epilogue, scratch);
         }
     }
 
     /// Rows are the channels and taps, columns are filters, and the depth is the output positions.
-    unsafe fn filter_grad<S: Simd>(&self, simd: S, mut call: Call, group: usize, filters: Range<usize>) {
-        let (rank, first_channel) = (call.types[0].shape.rank(), group * (call.types[0].shape[1] / self.conv.groups));
+    unsafe fn filter_grad<S: Simd>(&self, simd: S, mut call: Call, groups: Range<usize>, filters: Range<usize>) {
+        let (rank, each) = (call.types[0].shape.rank(), call.types[0].shape[1] / self.conv.groups);
         let ((block, summed), strides) = (call.block.split_at(rank), call.strides(1));
-        let channels = first_channel + block[1].start..first_channel + block[1].end;
+        let channels = groups.start * each + block[1].start..(groups.end - 1) * each + block[1].end;
         let first_site =
             [summed[0].start, filters.start].into_iter().chain(summed[1..].iter().map(|range| range.start));
         let site_strides = strides[..1].iter().chain(&strides[2..]).copied();
         let rows = (1..rank).map(|axis| (axis, block[axis].len(), 1));
         // SAFETY: all of these lie in the block's regions.
         unsafe {
-            let (start, sites, taps) = self.windows(simd, &mut call, &summed[0], channels, &summed[1..]);
+            let (Factor { start, outer: sites, depth: taps }, apart) =
+                self.windows(simd, &mut call, &summed[0], channels, &summed[1..]);
             let right = Factor {
                 start: call.address(1, first_site),
                 outer: Offsets::new([(filters.len(), strides[1])], &mut call.scratch),
@@ -135,11 +162,11 @@ impl ConvKernel {
             let mut scratch = call.scratch;
             let mut epilogue =
                 Epilogue::new::<S>(&self.epilogue, &call, &[filters.start, block[1].start], rows, 0, &mut scratch);
-            self.gemm.multiply(simd, Factor { start, outer: taps, depth: sites }, right, &mut epilogue, scratch);
+            self.multiply(simd, (Factor { start, outer: taps, depth: sites }, apart), right, &mut epilogue, scratch);
         }
     }
 
-    /// The input under some windows: where it starts, the offset of each window, and of each channel's taps.
+    /// The input with a row for each window, over a group's channels and taps; and the distance between channels.
     unsafe fn windows<'a, S: Simd>(
         &self,
         simd: S,
@@ -147,7 +174,7 @@ impl ConvKernel {
         images: &Range<usize>,
         channels: Range<usize>,
         outputs: &[Range<usize>],
-    ) -> (*const f32, Offsets<'a>, Offsets<'a>) {
+    ) -> (Factor<'a>, isize) {
         let windows = &self.conv.windows;
         let reaches = windows.iter().zip(outputs).map(|(window, outputs)| match outputs.is_empty() {
             true => 0..0,
@@ -161,7 +188,9 @@ impl ConvKernel {
             let taps = spatial().map(|((window, _), stride)| (window.size, stride * window.dilation as isize));
             let scratch: &mut Scratch = &mut call.scratch;
             let sites = Offsets::new([(images.len(), strides[0])].into_iter().chain(sites), scratch);
-            (start, sites, Offsets::new([(channels.len(), strides[1])].into_iter().chain(taps), scratch))
+            let in_group = if self.is_depthwise { 1 } else { channels.len() };
+            let depth = Offsets::new([(in_group, strides[1])].into_iter().chain(taps), scratch);
+            (Factor { start, outer: sites, depth }, strides[1])
         }
     }
 }

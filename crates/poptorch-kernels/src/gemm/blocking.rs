@@ -66,6 +66,10 @@ impl Gemm {
         matches!(partials, None | Some(DType::F16 | DType::BF16)).then_some(gemm)
     }
 
+    pub(crate) fn rounds_partial_sums(&self) -> bool {
+        self.partials.is_some()
+    }
+
     /// Enough for any product of at most these sizes, with the lists of offsets of both factors.
     pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
         let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));

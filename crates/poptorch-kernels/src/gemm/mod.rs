@@ -8,6 +8,7 @@
 
 mod ahead;
 mod blocking;
+pub(crate) mod channelwise;
 mod epilogue;
 mod pack;
 mod tile;
