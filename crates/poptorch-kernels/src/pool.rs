@@ -64,26 +64,30 @@ impl PoolKernel {
             |_| {},
             #[inline(always)]
             |site| {
-                for channel in (0..channels).step_by(S::LANES) {
-                    let (lanes, input) =
-                        (S::LANES.min(channels - channel), site.input.wrapping_offset(channel as isize * from));
-                    let mut result = simd.splat(if is_max { f32::NEG_INFINITY } else { 0.0 });
-                    // SAFETY: the taps that are listed fall on the input, under a window of the block.
-                    unsafe {
-                        for tap in site.taps {
-                            let value = memory::load(simd, input.wrapping_offset(tap.input), from, lanes);
-                            result = if is_max { math::max(simd, result, value) } else { simd.add(result, value) };
+                memory::for_each_vector::<S, 2>(
+                    channels,
+                    [from, to],
+                    #[inline(always)]
+                    |channel, lanes, [from, to]| {
+                        let input = site.input.wrapping_offset(channel * from);
+                        let mut result = simd.splat(if is_max { f32::NEG_INFINITY } else { 0.0 });
+                        // SAFETY: the taps that are listed fall on the input, under a window of the block.
+                        unsafe {
+                            for tap in site.taps {
+                                let value = memory::load(simd, input.wrapping_offset(tap.input), from, lanes);
+                                result = if is_max { math::max(simd, result, value) } else { simd.add(result, value) };
+                            }
+                            let result = if is_max { result } else { simd.div(result, simd.splat(site.divisor)) };
+                            memory::store(simd, site.output.offset(channel * to), to, lanes, result);
                         }
-                        let result = if is_max { result } else { simd.div(result, simd.splat(site.divisor)) };
-                        memory::store(simd, site.output.offset(channel as isize * to), to, lanes, result);
-                    }
-                }
+                    },
+                );
             },
         );
     }
 
     pub(crate) fn backward<S: Simd>(&self, simd: S, call: Call) {
-        let (channels, [from, above, to]) = (call.block[1].len(), [0, 1, 2].map(|at| call.strides(at)[1]));
+        let (channels, strides) = (call.block[1].len(), [0, 1, 2].map(|at| call.strides(at)[1]));
         let (block, counts) = (self.spatial(call.block, 0..1), self.spatial(&call.types[1].shape, 1));
         let windows = std::array::from_fn(|axis| self.windows[axis].outputs_of(&block[axis], counts[axis]));
         let is_max = self.pooling == Pooling::Max;
@@ -94,41 +98,50 @@ impl PoolKernel {
             |image| self.clear(simd, &call, image),
             #[inline(always)]
             |site| {
-                for channel in (0..channels).step_by(S::LANES) {
-                    let (lanes, channel, zero) = (S::LANES.min(channels - channel), channel as isize, simd.splat(0.0));
-                    // SAFETY: the window covers part of the block, so it and its listed taps lie in the regions.
-                    unsafe {
-                        let share = memory::load(simd, site.output.offset(channel * above), above, lanes);
-                        let share = if is_max { share } else { simd.div(share, simd.splat(site.divisor)) };
-                        let (mut best, mut winner, mut number) = (simd.splat(f32::NEG_INFINITY), zero, zero);
-                        for tap in site.taps.iter().filter(|_| is_max) {
-                            let value =
-                                memory::load(simd, site.input.wrapping_offset(channel * from + tap.input), from, lanes);
-                            let (loses, is_open) = (simd.less_equal(value, best), simd.equal(best, best));
-                            winner = simd.select(is_open, simd.select(loses, winner, number), winner);
-                            best = simd.select(is_open, simd.select(loses, best, value), best);
-                            number = simd.add(number, simd.splat(1.0));
-                        }
-                        for tap in site.taps {
-                            if let Some(offset) = tap.gradient {
-                                let place = site.gradient.wrapping_offset(channel * to + offset);
-                                let credit = if is_max {
-                                    simd.select(simd.equal(winner, simd.splat(0.0)), share, zero)
-                                } else {
-                                    share
-                                };
-                                memory::store(
+                memory::for_each_vector::<S, 3>(
+                    channels,
+                    strides,
+                    #[inline(always)]
+                    |channel, lanes, [from, above, to]| {
+                        let zero = simd.splat(0.0);
+                        // SAFETY: the window covers part of the block, so it and its listed taps lie in the regions.
+                        unsafe {
+                            let share = memory::load(simd, site.output.offset(channel * above), above, lanes);
+                            let share = if is_max { share } else { simd.div(share, simd.splat(site.divisor)) };
+                            let (mut best, mut winner, mut number) = (simd.splat(f32::NEG_INFINITY), zero, zero);
+                            for tap in site.taps.iter().filter(|_| is_max) {
+                                let value = memory::load(
                                     simd,
-                                    place,
-                                    to,
+                                    site.input.wrapping_offset(channel * from + tap.input),
+                                    from,
                                     lanes,
-                                    simd.add(memory::load(simd, place, to, lanes), credit),
                                 );
+                                let (loses, is_open) = (simd.less_equal(value, best), simd.equal(best, best));
+                                winner = simd.select(is_open, simd.select(loses, winner, number), winner);
+                                best = simd.select(is_open, simd.select(loses, best, value), best);
+                                number = simd.add(number, simd.splat(1.0));
                             }
-                            winner = simd.sub(winner, simd.splat(1.0));
+                            for tap in site.taps {
+                                if let Some(offset) = tap.gradient {
+                                    let place = site.gradient.wrapping_offset(channel * to + offset);
+                                    let credit = if is_max {
+                                        simd.select(simd.equal(winner, simd.splat(0.0)), share, zero)
+                                    } else {
+                                        share
+                                    };
+                                    memory::store(
+                                        simd,
+                                        place,
+                                        to,
+                                        lanes,
+                                        simd.add(memory::load(simd, place, to, lanes), credit),
+                                    );
+                                }
+                                winner = simd.sub(winner, simd.splat(1.0));
+                            }
                         }
-                    }
-                }
+                    },
+                );
             },
         );
     }
@@ -146,18 +159,15 @@ impl PoolKernel {
                     #[inline(always)]
                     |index| {
                         let place = corner.wrapping_offset(offset(index.map(|at| at as isize), &strides));
-                        for channel in (0..channels).step_by(S::LANES) {
-                            // SAFETY: the place lies in the block.
-                            unsafe {
-                                memory::store(
-                                    simd,
-                                    place.offset(channel as isize * to),
-                                    to,
-                                    S::LANES.min(channels - channel),
-                                    simd.splat(0.0),
-                                )
-                            };
-                        }
+                        memory::for_each_vector::<S, 1>(
+                            channels,
+                            [to],
+                            #[inline(always)]
+                            |channel, lanes, [to]| {
+                                // SAFETY: the place lies in the block.
+                                unsafe { memory::store(simd, place.offset(channel * to), to, lanes, simd.splat(0.0)) };
+                            },
+                        );
                     },
                 );
             },

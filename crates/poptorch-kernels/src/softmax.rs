@@ -27,7 +27,7 @@ pub(crate) fn cross_entropy<S: Simd>(simd: S, loss: &CrossEntropy, call: Call) -
         let of_class = |(line, stride): (*mut f32, isize), class: usize| line.wrapping_offset(class as isize * stride);
         // SAFETY: the row lies in every region, and the label is one of its classes.
         unsafe {
-            let (greatest, log_sum) = if label.is_some() && loss.scores == Scores::Logits {
+            let (greatest, rest) = if label.is_some() && loss.scores == Scores::Logits {
                 normalise(simd, SoftmaxKind::Plain, scores, slopes, classes)
             } else {
                 (0..classes).for_each(|class| *of_class(slopes, class) = 0.0);
@@ -35,14 +35,14 @@ pub(crate) fn cross_entropy<S: Simd>(simd: S, loss: &CrossEntropy, call: Call) -
             };
             *call.address::<f32>(2, [row]) = label.map_or(0.0, |label| {
                 *of_class(slopes, label) -= 1.0;
-                log_sum - (*of_class(scores, label) - greatest)
+                rest.ln_1p() - (*of_class(scores, label) - greatest)
             });
         }
     }
     Ok(())
 }
 
-/// Writes one line's softmax. Returns the greatest score, and the log of the sum of exponentials measured from it.
+/// Writes one line's softmax. Returns the greatest score, and the sum of exponentials measured from it, less 1.
 ///
 /// # Safety
 /// Both lines, each a start and a stride, are valid for `count` values.
@@ -53,46 +53,54 @@ unsafe fn normalise<S: Simd>(
     (results, to): (*mut f32, isize),
     count: usize,
 ) -> (f32, f32) {
-    let vectors = (0..count).step_by(S::LANES).map(|at| (at as isize, S::LANES.min(count - at)));
     simd.compile(
         #[inline(always)]
         // SAFETY: promised by the caller.
         || unsafe {
             let (lowest, zero) = (simd.splat(f32::NEG_INFINITY), simd.splat(0.0));
             let (mut greatest, mut sum) = (lowest, zero);
-            for (at, lanes) in vectors.clone() {
-                let score =
-                    math::keep_first(simd, memory::load(simd, scores.offset(at * from), from, lanes), lanes, lowest);
-                greatest = simd.select(simd.less(greatest, score), score, greatest);
-            }
+            memory::for_each_vector::<S, 1>(
+                count,
+                [from],
+                #[inline(always)]
+                |at, lanes, [from]| {
+                    let score = memory::load(simd, scores.offset(at * from), from, lanes);
+                    let score = math::keep_first(simd, score, lanes, lowest);
+                    greatest = simd.select(simd.less(greatest, score), score, greatest);
+                },
+            );
             let greatest = math::fold_lanes(simd, greatest, f32::max);
             // Each greatest score adds exactly 1. Counting those apart keeps terms that are too small to change that.
             let mut ties = zero;
-            for (at, lanes) in vectors.clone() {
-                let shifted = simd.sub(memory::load(simd, scores.offset(at * from), from, lanes), simd.splat(greatest));
-                let weight = math::exp(simd, shifted);
-                let (is_greatest, term) = (simd.equal(shifted, zero), math::keep_first(simd, weight, lanes, zero));
-                ties = simd.add(ties, simd.select(is_greatest, term, zero));
-                sum = simd.add(sum, simd.select(is_greatest, zero, term));
-                memory::store(
-                    simd,
-                    results.offset(at * to),
-                    to,
-                    lanes,
-                    if kind == SoftmaxKind::Log { shifted } else { weight },
-                );
-            }
+            memory::for_each_vector::<S, 2>(
+                count,
+                [from, to],
+                #[inline(always)]
+                |at, lanes, [from, to]| {
+                    let shifted =
+                        simd.sub(memory::load(simd, scores.offset(at * from), from, lanes), simd.splat(greatest));
+                    let weight = math::exp(simd, shifted);
+                    let (is_greatest, term) = (simd.equal(shifted, zero), math::keep_first(simd, weight, lanes, zero));
+                    ties = simd.add(ties, simd.select(is_greatest, term, zero));
+                    sum = simd.add(sum, simd.select(is_greatest, zero, term));
+                    let stored = if kind == SoftmaxKind::Log { shifted } else { weight };
+                    memory::store(simd, results.offset(at * to), to, lanes, stored);
+                },
+            );
             let rest = math::fold_lanes(simd, sum, |a, b| a + b) + (math::fold_lanes(simd, ties, |a, b| a + b) - 1.0);
-            let (sum, log_sum) = (1.0 + rest, rest.ln_1p());
-            for (at, lanes) in vectors.clone() {
-                let stored = memory::load(simd, results.offset(at * to), to, lanes);
-                let result = match kind {
-                    SoftmaxKind::Log => simd.sub(stored, simd.splat(log_sum)),
-                    _ => simd.div(stored, simd.splat(sum)),
-                };
-                memory::store(simd, results.offset(at * to), to, lanes, result);
-            }
-            (greatest, log_sum)
+            let total = simd.splat(if kind == SoftmaxKind::Log { rest.ln_1p() } else { 1.0 + rest });
+            memory::for_each_vector::<S, 1>(
+                count,
+                [to],
+                #[inline(always)]
+                |at, lanes, [to]| {
+                    let stored = memory::load(simd, results.offset(at * to), to, lanes);
+                    let result =
+                        if kind == SoftmaxKind::Log { simd.sub(stored, total) } else { simd.div(stored, total) };
+                    memory::store(simd, results.offset(at * to), to, lanes, result);
+                },
+            );
+            (greatest, rest)
         },
     )
 }

@@ -60,6 +60,8 @@ pub(crate) struct Machine<'a> {
     slots: *mut f32,
     /// Where each node of the expression is.
     values: [Values; MAX_VALUES],
+    /// For each argument, what its slot holds of a broadcast operand. The next chunk often needs the same.
+    held: [Option<transfer::Repetition>; MAX_OPERANDS],
 }
 
 impl<'a> Machine<'a> {
@@ -73,7 +75,7 @@ impl<'a> Machine<'a> {
         for (values, source) in values.iter_mut().zip(&routine.sources) {
             *values = source.values::<S>(slots);
         }
-        Self { routine, slots, values }
+        Self { routine, slots, values, held: [None; MAX_OPERANDS] }
     }
 
     pub(crate) fn routine(&self) -> &'a Routine {
@@ -161,14 +163,15 @@ impl<'a> Machine<'a> {
         let (routine, rows, columns) = (self.routine, plane.rows.size, plane.columns.size);
         let is_crosswise = |arg: &compile::Argument| transfer::is_crosswise(plane, arg.operand);
         let widest = if routine.arguments.iter().any(is_crosswise) { CHUNK / MAX_LANES } else { CHUNK };
-        let tallest = CHUNK / columns.clamp(1, widest).next_multiple_of(S::LANES);
-        // What each argument's slot holds. A broadcast argument is often the same for the next chunk.
-        let mut held = [(std::ptr::null_mut(), 0); MAX_OPERANDS];
+        let pitch = columns.clamp(1, widest).next_multiple_of(S::LANES);
+        // Vectors that are left over from whole runs are interpreted one at a time.
+        let grain = (RUN * S::LANES) >> pitch.trailing_zeros().min((RUN * S::LANES).ilog2());
+        let tallest = if CHUNK / pitch >= grain { CHUNK / pitch / grain * grain } else { CHUNK / pitch };
         for row in (0..rows).step_by(tallest) {
             for column in (0..columns).step_by(widest) {
                 let (height, width) = (tallest.min(rows - row), widest.min(columns - column));
                 let chunk = Chunk { row, column, height, width, pitch: width.next_multiple_of(S::LANES) };
-                for (argument, held) in routine.arguments.iter().zip(&mut held) {
+                for (argument, held) in routine.arguments.iter().zip(&mut self.held) {
                     let place = transfer::Place::new(plane, argument.operand, routine.dtypes[argument.operand], chunk);
                     if place.is_dense(chunk) {
                         self.values[argument.node] = Values { start: place.start.cast(), step: S::LANES };
@@ -176,8 +179,9 @@ impl<'a> Machine<'a> {
                     }
                     let (slot, is_uniform) = (self.slots.wrapping_add(argument.slot * CHUNK), place.is_uniform());
                     let extent = if is_uniform { Chunk { height: 1, width: RUN * S::LANES, ..chunk } } else { chunk };
-                    let wanted = (place.start, extent.height * CHUNK + extent.width);
-                    if std::mem::replace(held, wanted) != wanted {
+                    let wanted = place.repeated(extent);
+                    if !held.zip(wanted).is_some_and(|(held, wanted)| held.covers(&wanted)) {
+                        *held = wanted;
                         // SAFETY: the chunk lies in the plane and fits a slot.
                         unsafe { place.load(simd, extent, slot) };
                     }

@@ -12,6 +12,20 @@ pub(super) fn is_crosswise(plane: Plane, operand: usize) -> bool {
     plane.rows.strides[operand] == 1 && plane.rows.size > 2 && plane.columns.strides[operand].abs() > 1
 }
 
+/// A row of a broadcast operand, by its start, stride and length, and how often a slot holds it.
+#[derive(Clone, Copy)]
+pub(super) struct Repetition {
+    row: (*mut u8, isize, usize),
+    times: usize,
+}
+
+impl Repetition {
+    #[inline(always)]
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        self.row == other.row && self.times >= other.times
+    }
+}
+
 /// One chunk of one operand.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
@@ -41,6 +55,13 @@ impl Place {
     #[inline(always)]
     pub(super) fn is_uniform(&self) -> bool {
         self.row_stride == 0 && self.column_stride == 0
+    }
+
+    /// What a slot holds after loading `chunk`, if that is one row again and again.
+    #[inline(always)]
+    pub(super) fn repeated(&self, chunk: Chunk) -> Option<Repetition> {
+        (self.row_stride == 0)
+            .then_some(Repetition { row: (self.start, self.column_stride, chunk.width), times: chunk.height })
     }
 
     #[inline(always)]
@@ -165,17 +186,16 @@ impl Place {
         for row in 0..height {
             // SAFETY: promised by the caller.
             unsafe {
-                let from = values.start.add(row * pitch * moves);
-                for at in (0..width).step_by(S::LANES) {
-                    let to = self.row::<f32>(row).offset(at as isize * self.column_stride);
-                    memory::store(
-                        simd,
-                        to,
-                        self.column_stride,
-                        S::LANES.min(width - at),
-                        simd.load(from.add(at * moves)),
-                    );
-                }
+                let (from, to) = (values.start.add(row * pitch * moves), self.row::<f32>(row));
+                memory::for_each_vector::<S, 1>(
+                    width,
+                    [self.column_stride],
+                    #[inline(always)]
+                    |at, lanes, [stride]| {
+                        let value = simd.load(from.add(at as usize * moves));
+                        memory::store(simd, to.offset(at * stride), stride, lanes, value);
+                    },
+                );
             }
         }
     }

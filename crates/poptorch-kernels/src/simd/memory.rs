@@ -2,6 +2,24 @@
 
 use super::{MAX_LANES, Simd, math};
 
+/// Calls `work` with the position, the lanes in use and the `strides` for each vector of `count` values.
+///
+/// `work` must be marked `#[inline(always)]`. Its copy for whole vectors of neighbours then has no branches.
+#[inline(always)]
+pub(crate) fn for_each_vector<S: Simd, const N: usize>(
+    count: usize,
+    strides: [isize; N],
+    mut work: impl FnMut(isize, usize, [isize; N]),
+) {
+    let whole = if strides.iter().all(|&stride| stride == 1) { count / S::LANES } else { 0 };
+    for vector in 0..whole {
+        work((vector * S::LANES) as isize, S::LANES, [1; N]);
+    }
+    for vector in whole..count.div_ceil(S::LANES) {
+        work((vector * S::LANES) as isize, S::LANES.min(count - vector * S::LANES), strides);
+    }
+}
+
 /// `count` values, `stride` apart. The other lanes hold no particular value.
 ///
 /// # Safety
@@ -49,9 +67,14 @@ pub(crate) unsafe fn gather<S: Simd>(simd: S, from: *const f32, stride: isize, c
     // SAFETY: promised by the caller.
     unsafe {
         if stride == 0 || stride == 1 {
-            for at in (0..count).step_by(S::LANES) {
-                simd.store(to.add(at), load(simd, from.offset(at as isize * stride), stride, S::LANES.min(count - at)));
-            }
+            for_each_vector::<S, 1>(
+                count,
+                [stride],
+                #[inline(always)]
+                |at, lanes, [stride]| {
+                    simd.store(to.offset(at), load(simd, from.offset(at * stride), stride, lanes));
+                },
+            );
         } else {
             simd.store(to.add((count - 1) / S::LANES * S::LANES), simd.splat(0.0));
             (0..count).for_each(|at| *to.add(at) = *from.offset(at as isize * stride));
