@@ -5,7 +5,7 @@ use poptorch_primitive::{CrossEntropy, Elements, Fault, Scores, Softmax, Softmax
 use crate::call::Call;
 use crate::nest::{Level, Nest};
 use crate::plain::RawElements;
-use crate::simd::{Simd, math, memory};
+use crate::simd::{Several, Simd, math, memory};
 
 pub(crate) fn softmax<S: Simd>(simd: S, softmax: &Softmax, call: Call) {
     let strides = |axis: usize| [call.strides(0)[axis], call.strides(1)[axis]];
@@ -79,7 +79,7 @@ unsafe fn normalise<S: Simd>(
                 |at, lanes, [from, to]| {
                     let shifted =
                         simd.sub(memory::load(simd, scores.offset(at * from), from, lanes), simd.splat(greatest));
-                    let weight = math::exp(simd, shifted);
+                    let [weight] = Several(simd).exp([shifted]);
                     let (is_greatest, term) = (simd.equal(shifted, zero), math::keep_first(simd, weight, lanes, zero));
                     ties = simd.add(ties, simd.select(is_greatest, term, zero));
                     sum = simd.add(sum, simd.select(is_greatest, zero, term));

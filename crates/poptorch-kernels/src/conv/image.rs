@@ -12,6 +12,9 @@ use crate::lanes::{Loop, Machine, Routine};
 use crate::nest::MAX_OPERANDS;
 use crate::simd::Simd;
 
+/// A cache line between positions, whose channels would otherwise fall in the same few sets of the cache.
+const GAP: usize = 16;
+
 /// A box of a convolution's first operand, padding included.
 pub(super) struct Image {
     pub(super) start: *const f32,
@@ -21,15 +24,18 @@ pub(super) struct Image {
 #[derive(Debug)]
 pub(super) struct Padder {
     copy: Routine,
+    is_channels_first: bool,
 }
 
 impl Padder {
-    pub(super) fn new() -> Option<Self> {
-        Some(Self { copy: Routine::new(&Expr::identity(DType::F32))? })
+    /// A product that sums over positions reads its copies best with the channels first.
+    pub(super) fn new(is_channels_first: bool) -> Option<Self> {
+        Some(Self { copy: Routine::new(&Expr::identity(DType::F32))?, is_channels_first })
     }
 
-    pub(super) fn scratch_bytes(&self, elements: usize) -> usize {
-        Scratch::bytes_of::<f32>(elements) + Machine::scratch_bytes(&self.copy)
+    pub(super) fn scratch_bytes(&self, positions: usize, channels: usize) -> usize {
+        Scratch::bytes_of::<f32>(positions.saturating_mul(channels.saturating_add(GAP)))
+            + Machine::scratch_bytes(&self.copy)
     }
 
     /// These images and channels at `positions`, which may overhang the operand. Only then is anything copied.
@@ -56,13 +62,16 @@ impl Padder {
 
         let mut order: PerAxis<_> = (0..wanted.len()).collect();
         // A few channels are left where they are, as that copies in longer runs.
-        if source_strides[1] == 1 || wanted[1].len() >= S::LANES {
+        if !self.is_channels_first && (source_strides[1] == 1 || wanted[1].len() >= S::LANES) {
             order[1..].rotate_left(1);
         }
         let (mut strides, mut elements) = (PerAxis::from_elem(0, wanted.len()), 1);
         for &axis in order.iter().rev() {
             strides[axis] = elements as isize;
             elements *= wanted[axis].len();
+            if axis == 1 && strides[axis] == 1 && elements.is_multiple_of(128) && elements > 0 {
+                elements += GAP;
+            }
         }
         let start = call.scratch.take::<f32>(elements);
         let inset = (0..wanted.len()).map(|axis| (present[axis].start as isize - wanted[axis].start) * strides[axis]);

@@ -52,7 +52,8 @@ impl ConvKernel {
         let other_image = &types[if matches!(direction, Direction::FilterGrad) { 1 } else { types.len() - 1 }];
         let is_one_to_one = conv.groups > 1 && [&types[0], other_image].iter().all(|ty| ty.shape[1] == conv.groups);
         let is_depthwise = is_one_to_one && !gemm.rounds_partial_sums();
-        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder: Padder::new()?, is_depthwise })
+        let padder = Padder::new(matches!(direction, Direction::FilterGrad) && !is_depthwise)?;
+        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder, is_depthwise })
     }
 
     pub(crate) fn scratch_bytes(&self, types: &[TensorType], block: &[usize]) -> usize {
@@ -74,7 +75,7 @@ impl ConvKernel {
             Direction::FilterGrad => (block[1], self.gemm.scratch_bytes(product([block[1], taps]), block[0], sites)),
             _ => (channels, self.gemm.scratch_bytes(sites, block[1], product([channels, taps]))),
         };
-        gemm + self.padder.scratch_bytes(product(reaches.chain([images, channels])))
+        gemm + self.padder.scratch_bytes(product(reaches.chain([images])), channels)
             + Machine::scratch_bytes(&self.epilogue)
     }
 

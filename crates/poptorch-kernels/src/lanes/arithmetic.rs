@@ -7,7 +7,7 @@ use poptorch_primitive::{BinaryOp, UnaryOp};
 
 use super::{RUN, Values};
 use crate::half;
-use crate::simd::{Simd, math};
+use crate::simd::{Several, Simd, math};
 
 /// A function of the registers `x` and of up to two values in memory, `a` and `b`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -250,10 +250,21 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                     }
                 };
             }
+            macro_rules! side_by_side {
+                ($function:ident) => {{
+                    let (fours, rest) = xs.as_chunks_mut::<4>();
+                    for four in fours {
+                        *four = Several(simd).$function(*four);
+                    }
+                    for x in rest {
+                        [*x] = Several(simd).$function([*x]);
+                    }
+                }};
+            }
             match operation {
-                Operation::Exp => each!(|x, _| math::exp(simd, x)),
-                Operation::Tanh => each!(|x, _| math::tanh(simd, x)),
-                Operation::Erf => each!(|x, _| math::erf(simd, x)),
+                Operation::Exp => side_by_side!(exp),
+                Operation::Tanh => side_by_side!(tanh),
+                Operation::Erf => side_by_side!(erf),
                 Operation::Log => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln())),
                 Operation::Log1p => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln_1p())),
                 Operation::Expm1 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.exp_m1())),

@@ -1,11 +1,13 @@
 //! One interface to every instruction set, so that each kernel is written once.
 
+mod exponential;
 pub(crate) mod math;
 pub(crate) mod memory;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub(crate) use exponential::Several;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
