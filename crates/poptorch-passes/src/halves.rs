@@ -1,7 +1,7 @@
 //! One graph as two that run at different times, as a forward and a backward pass do under PyTorch's autograd.
 
-use poptorch_ir::{Graph, GraphError, Rewriter, TensorId};
-use poptorch_primitive::Primitive;
+use poptorch_ir::{Builder, Graph, GraphError, Rewriter, TensorId};
+use poptorch_primitive::{Primitive, Product, View};
 
 use crate::dead::remove_dead;
 use crate::query::{storage, ty};
@@ -9,7 +9,8 @@ use crate::{PassError, Pipeline};
 
 /// The two graphs. Each has only the inputs that it needs.
 ///
-/// The first has an output, and the second an input, called `saved N` for each value that the second reuses.
+/// The first has an output, and the second an input, called `saved N` for each value that the second reuses. An
+/// image is saved with its channels last, as convolutions and pools would otherwise have to rearrange it twice.
 ///
 /// ```
 /// # use poptorch_ir::Graph;
@@ -63,9 +64,14 @@ impl Halves {
 
         let mut first = whole.clone();
         first.retain_outputs(|name| !is_late(name));
-        let mut first = poptorch_ir::Builder::from(first);
-        saved.iter().enumerate().try_for_each(|(at, &tensor)| first.output(&format!("saved {at}"), tensor))?;
-        let second = second_half(&whole, &late, &saved, |tensor| is_computed_early(tensor) && !is_view(tensor))?;
+        let mut first = Builder::from(first);
+        let is_image = images(&whole);
+        for (at, &tensor) in saved.iter().enumerate() {
+            let stored = if is_image[tensor.index()] { with_axes_turned(&mut first, tensor, 1)? } else { tensor };
+            first.output(&format!("saved {at}"), stored)?;
+        }
+        let is_done = |tensor| is_computed_early(tensor) && !is_view(tensor);
+        let second = second_half(&whole, &late, (&saved, &is_image), is_done)?;
         Ok(Self { first: remove_dead(&first.finish())?, second: remove_dead(&second)? })
     }
 }
@@ -74,7 +80,7 @@ impl Halves {
 fn second_half(
     whole: &Graph,
     outputs: &[(&str, TensorId)],
-    saved: &[TensorId],
+    (saved, is_image): (&[TensorId], &[bool]),
     is_done: impl Fn(TensorId) -> bool,
 ) -> Result<Graph, GraphError> {
     let mut rewriter = Rewriter::new(whole);
@@ -90,12 +96,41 @@ fn second_half(
             continue;
         }
         for (at, &tensor) in node.outputs().iter().filter_map(|x| Some((saved.binary_search(x).ok()?, x))) {
-            let ty = ty(whole, tensor);
-            let input = rewriter.builder_for(id).input(&format!("saved {at}"), ty.dtype, ty.shape.iter().copied())?;
+            let (ty, builder, name) = (ty(whole, tensor), rewriter.builder_for(id), format!("saved {at}"));
+            let mut sizes = ty.shape.to_vec();
+            let input = if is_image[tensor.index()] {
+                sizes[1..].rotate_left(1);
+                let stored = builder.input(&name, ty.dtype, sizes)?;
+                with_axes_turned(builder, stored, ty.shape.rank() - 2)?
+            } else {
+                builder.input(&name, ty.dtype, sizes)?
+            };
             rewriter.bind(tensor, input);
         }
     }
-    let mut second = poptorch_ir::Builder::from(rewriter.graph().clone());
+    let mut second = Builder::from(rewriter.graph().clone());
     outputs.iter().try_for_each(|&(name, tensor)| second.output(name, rewriter.get(tensor)))?;
     Ok(second.finish())
+}
+
+/// For each tensor, whether a convolution or a pool makes it, or elementwise work on such a tensor.
+fn images(graph: &Graph) -> Vec<bool> {
+    let mut is_image = vec![false; graph.tensor_count()];
+    for (_, node) in graph.nodes() {
+        let makes_images = match node.primitive() {
+            Some(Primitive::Contraction(it)) => matches!(it.product, Product::Conv(_) | Product::ConvInputGrad(..)),
+            Some(Primitive::Pool(_)) => true,
+            Some(Primitive::Map(_) | Primitive::Assemble(_)) => node.inputs().iter().any(|x| is_image[x.index()]),
+            _ => false,
+        };
+        node.outputs().iter().for_each(|output| is_image[output.index()] = makes_images);
+    }
+    is_image
+}
+
+/// `x` with so many axes moved from behind its first one to its end.
+fn with_axes_turned(builder: &mut Builder, x: TensorId, count: usize) -> Result<TensorId, GraphError> {
+    let mut order: Vec<_> = (0..ty(builder.graph(), x).shape.rank()).collect();
+    order[1..].rotate_left(count);
+    Ok(builder.primitive(View::Transpose(order).into(), &[x])?[0])
 }

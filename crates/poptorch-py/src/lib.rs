@@ -16,6 +16,7 @@ mod devices;
 mod error;
 mod host;
 mod logging;
+mod openmp;
 mod ops;
 mod optimizer;
 mod options;
@@ -27,6 +28,8 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.py().import("torch")?;
+    openmp::find_runtime();
     builder::register(module)?;
     calls::register(module)?;
     devices::register(module)?;

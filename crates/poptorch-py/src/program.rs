@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use crate::builder::Graph;
 use crate::error::{OrRaise, error, guarded};
 use crate::host::HostTensor;
+use crate::openmp::Lull;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Program>()
@@ -23,6 +24,7 @@ struct Program {
     outputs: Vec<(String, TensorType)>,
     #[pyo3(get)]
     is_random: bool,
+    lull: Lull,
 }
 
 impl Program {
@@ -31,7 +33,7 @@ impl Program {
         let outputs = graph.outputs().filter_map(|(name, x)| Some((name.into(), graph.ty(x)?.clone()))).collect();
         let is_random = graph.random_state().is_some();
         let session = guarded(|| Compiler::new(graph).build().or_raise())?.into();
-        Ok(Self { session, inputs, outputs, is_random })
+        Ok(Self { session, inputs, outputs, is_random, lull: Lull::default() })
     }
 
     fn run(&self, io: &StepIo, buffers: &mut OutputBuffers, seed: Option<u64>) -> PyResult<()> {
@@ -82,7 +84,7 @@ impl Program {
         for ((name, _), output) in self.outputs.iter().zip(&mut outputs) {
             buffers.set(name, output.buffer_mut()?);
         }
-        py.detach(|| guarded(|| self.run(&io, &mut buffers, seed)))?;
+        py.detach(|| self.lull.run(|| guarded(|| self.run(&io, &mut buffers, seed))))?;
         drop(buffers);
         Ok(outputs.into_iter().map(HostTensor::into_object).collect())
     }

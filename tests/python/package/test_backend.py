@@ -233,3 +233,15 @@ def test_autograd_inside_a_graph_is_refused_with_a_cure_that_works(function, nam
     assert torch._C._functorch.peek_interpreter_stack() is None
     disabled = torch.compiler.disable(function)
     assert_close(compiled(lambda x: disabled(x * 2))(x), function(x * 2))
+
+
+def test_long_steps_between_pytorchs_own_parallel_operators_give_results_and_errors():
+    def function(x, rows):
+        return (x @ x @ x)[rows]
+
+    x, runner = torch.randn(640, 640) / 25, compiled(function)
+    for rows in torch.arange(6).view(3, 2):
+        assert_close(runner(x, rows), function(x, rows))
+    with pytest.raises(poptorch.Error, match="640"):
+        runner(x, torch.tensor([0, 640]))
+    assert_close(runner(x, rows), function(x, rows))
