@@ -1,13 +1,14 @@
-"""Times a training step of `poptorch bench` and of eager PyTorch, on the same threads.
+"""Times a step of eager PyTorch, of poptorch's wrappers and of its `torch.compile` backend, on the same threads.
 
     cargo xtask python benchmarks/vs_pytorch.py [WORKLOAD...] [--threads N] [--rounds N]
 
 PyTorch is set up at its best: fused optimizers, channels-last images, and an allocator that keeps freed memory. A
-machine's speed drifts, so the two take short turns, each in a process of its own while the other is stopped, and the
-speed-up is the median over rounds. A workload is timed only if its first five losses are within 0.2% of PyTorch's.
+machine's speed drifts, so the systems take short turns, each in a process of its own while the others are stopped, and
+a speed-up is the median over rounds. A workload is timed only if its first three results are within 0.2% of PyTorch's.
 """
 
 import argparse
+import contextlib
 import ctypes
 import itertools
 import json
@@ -16,63 +17,31 @@ import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from workloads import WORKLOADS, Workload
 
-CHECKED_STEPS = 5
+import poptorch
+
+SYSTEMS = ["eager", "wrappers", "backend"]
+CHECKED_STEPS = 3
 TOLERANCE = 0.002
-TURN_SECONDS = 0.5
+TURN_SECONDS = 0.3
 
 
-def mlp(*widths: int) -> nn.Module:
-    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+class WithLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
 
-
-def cnn() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10),
-    )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A model of ten classes, the shape of its batch, and its optimizer."""
-
-    model: Callable[[], nn.Module]
-    shape: tuple[int, ...]
-    optimizer: str
-
-    def build(self) -> tuple[nn.Module, Tensor, Tensor]:
-        torch.manual_seed(0)
-        return self.model(), torch.randn(self.shape), torch.randint(10, self.shape[:1])
-
-    def flags(self) -> list[str]:
-        settings = ["--lr", "0.01", "--momentum", "0.9"] if self.optimizer == "sgd" else ["--lr", "0.001"]
-        return ["--optimizer", self.optimizer, *settings]
-
-    def torch_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        if self.optimizer == "sgd":
-            return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
-        return torch.optim.AdamW(model.parameters(), lr=0.001, fused=True)
-
-
-WORKLOADS = {
-    "mlp-small": Workload(lambda: mlp(784, 128, 10), (32, 784), "sgd"),
-    "mlp": Workload(lambda: mlp(784, 1024, 1024, 10), (128, 784), "adamw"),
-    "cnn": Workload(cnn, (64, 1, 28, 28), "sgd"),
-}
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(x), labels)
 
 
 def main() -> None:
@@ -80,103 +49,89 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", choices=SYSTEMS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload called {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if min(args.threads, args.rounds) < 1:
         parser.error("--threads and --rounds must be 1 or more")
-    if "POPTORCH_BIN" not in os.environ:
-        parser.error("POPTORCH_BIN is not set; run this through `cargo xtask python`")
     if sys.platform == "linux":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     torch.set_num_threads(args.threads)
     if args.serve:
-        serve(WORKLOADS[args.serve])
+        serve(WORKLOADS[args.workloads[0]], args.serve)
         return
     print(f"PyTorch {torch.__version__}, {args.threads} threads, {args.rounds} rounds")
-    print(f"{'workload':10} {'PyTorch ms':>11} {'poptorch ms':>12} {'speed-up':>9} {'range':>12}", end=" ")
-    print(f"{'compile ms':>11} {'loss error':>11}")
+    print(f"{'workload':18} {'PyTorch ms':>11} {'poptorch ms':>12} {'speed-up':>9} {'as backend':>11} {'error':>8}")
     for name in args.workloads or WORKLOADS:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(name, Path(folder), args.threads, args.rounds)
+        compare(name, args.threads, args.rounds)
 
 
-def compare(name: str, folder: Path, threads: int, rounds: int) -> None:
-    work = WORKLOADS[name]
-    export(work, folder)
+def compare(name: str, threads: int, rounds: int) -> None:
+    def reply(worker: subprocess.Popen[bytes]) -> Any:
+        assert worker.stdout
+        line = worker.stdout.readline()
+        if not line:
+            sys.exit(f"{name}: a system failed")
+        worker.send_signal(signal.SIGSTOP)
+        return json.loads(line)
 
-    def poptorch(command: str, *flags: str) -> bytes:
-        data = ["model.onnx", "--input", "x.npy", "--labels", "labels.npy", "--batch-size", str(work.shape[0])]
-        binary = os.path.abspath(os.environ["POPTORCH_BIN"])
-        return subprocess.check_output(
-            [binary, command, *data, *work.flags(), "--threads", str(threads), *flags], cwd=folder
-        )
+    def turn(worker: subprocess.Popen[bytes]) -> float:
+        assert worker.stdin
+        worker.send_signal(signal.SIGCONT)
+        worker.stdin.write(b"\n")
+        return float(reply(worker))
 
-    poptorch("train", "--steps", str(CHECKED_STEPS), "--no-shuffle", "--log", "log.jsonl", "--save", "trained.onnx")
-    losses = [json.loads(line)["loss"] for line in (folder / "log.jsonl").read_text().splitlines()]
-
-    command = [sys.executable, __file__, "--serve", name, "--threads", str(threads)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as peer:
-        assert peer.stdin and peer.stdout
-        try:
-            expected = json.loads(peer.stdout.readline())
-            error = float(np.abs(np.divide(losses, expected) - 1).max())
-            if not error <= TOLERANCE:
-                sys.exit(f"{name}: the losses {losses} are not PyTorch's {expected}")
-            theirs, ours, compiles = [], [], []
-            for _ in range(rounds):
-                peer.send_signal(signal.SIGCONT)
-                peer.stdin.write(b"\n")
-                theirs.append(float(peer.stdout.readline()))
-                peer.send_signal(signal.SIGSTOP)
-                report = json.loads(poptorch("bench", "--seconds", str(TURN_SECONDS), "--json"))
-                ours.append(report["median_ms"])
-                compiles.append(report["compile_ms"])
-        finally:
-            peer.send_signal(signal.SIGCONT)
-
-    ratios, median = [a / b for a, b in zip(theirs, ours, strict=True)], statistics.median
-    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-    print(f"{name:10} {median(theirs):11.3f} {median(ours):12.3f} {median(ratios):9.2f} {spread:>12}", end=" ")
-    print(f"{median(compiles):11.1f} {error:11.1e}", flush=True)
+    with contextlib.ExitStack() as stack:
+        workers, results = [], []
+        for system in SYSTEMS:
+            command = [sys.executable, __file__, name, "--serve", system, "--threads", str(threads)]
+            workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
+            stack.callback(stack.enter_context(workers[-1]).send_signal, signal.SIGCONT)
+            results.append(reply(workers[-1]))
+        error = float(np.abs(np.subtract(results[1:], results[0])).max() / np.abs(results[0]).max())
+        if not error <= TOLERANCE:
+            sys.exit(f"{name}: the results are {error:.1e} from PyTorch's")
+        times = np.array([[turn(worker) for worker in workers] for _ in range(rounds)])
+    (theirs, ours, _), (_, wrapped, compiled) = np.median(times, 0), np.median(times[:, :1] / times, 0)
+    print(f"{name:18} {theirs:11.2f} {ours:12.2f} {wrapped:9.2f} {compiled:11.2f} {error:8.0e}", flush=True)
 
 
-def rotations(x: Tensor) -> list[Tensor]:
-    """The batch and three rotations of it, so that no step repeats the one before."""
-    return [x.roll(shift, -1) for shift in range(4)]
-
-
-def export(work: Workload, folder: Path) -> None:
+def step_of(work: Workload, system: str) -> Callable[[], Any]:
     model, x, labels = work.build()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, (x,), folder / "model.onnx", input_names=["x"], optimize=False, verbose=False)
-    batches = rotations(x)
-    np.save(folder / "x.npy", torch.cat(batches).numpy())
-    np.save(folder / "labels.npy", labels.repeat(len(batches)).numpy())
-
-
-def serve(work: Workload) -> None:
-    """Prints PyTorch's first losses, then one turn's median step in milliseconds for each line read."""
-    keep_freed_memory()
-    model, x, labels = work.build()
-    batches = rotations(x)
-    if x.dim() == 4:
+    # The batch and three rotations of it, so that no step repeats the one before.
+    batches = [x.roll(shift, -1) for shift in range(4)]
+    if x.dim() == 4 and system == "eager":
         batches = [batch.contiguous(memory_format=torch.channels_last) for batch in batches]
-        for weight in model.parameters():
-            if weight.dim() == 4:
-                weight.data = weight.data.to(memory_format=torch.channels_last)
-    optimizer, xs = work.torch_optimizer(model), itertools.cycle(batches)
+        for weight in (each for each in model.parameters() if each.dim() == 4):
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+    xs = itertools.cycle(batches)
+    whole: Any = model if labels is None else WithLoss(model)
+    whole = torch.compile(whole, backend="poptorch") if system == "backend" else whole
+    if labels is None:
+        torch.set_grad_enabled(False)
+        runner = poptorch.inferenceModel(whole) if system == "wrappers" else whole
+        return lambda: runner(next(xs))
+    optimizer = work.torch_optimizer(model)
+    if system == "wrappers":
+        trainer = poptorch.trainingModel(whole, optimizer=optimizer)
+        return lambda: trainer(next(xs), labels)
 
-    def step() -> Tensor:
+    def step() -> Any:
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(next(xs)), labels)
-        torch.autograd.backward(loss)
+        loss = whole(next(xs), labels)
+        loss.backward()
         optimizer.step()
         return loss.detach()
 
-    print(json.dumps([step().item() for _ in range(CHECKED_STEPS)]), flush=True)
+    return step
+
+
+def serve(work: Workload, system: str) -> None:
+    """Prints the first results, then one turn's median step in milliseconds for each line read."""
+    keep_freed_memory()
+    step = step_of(work, system)
+    print(json.dumps([step().flatten().tolist() for _ in range(CHECKED_STEPS)]), flush=True)
     for _ in sys.stdin:
         step()  # refills the caches
         times: list[float] = []
