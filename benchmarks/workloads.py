@@ -40,7 +40,7 @@ class MiniLm(nn.Module):
         settings = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536, "num_labels": CLASSES}
         settings |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
         config = transformers.AutoConfig.for_model("bert", **settings)
-        self.bert = transformers.AutoModelForSequenceClassification.from_config(config)
+        self.bert = transformers.AutoModelForSequenceClassification.from_config(config)  # type: ignore[no-untyped-call]
 
     def forward(self, ids: Tensor) -> Tensor:
         scores: Tensor = self.bert(ids).logits
