@@ -265,9 +265,21 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Exp => side_by_side!(exp),
                 Operation::Tanh => side_by_side!(tanh),
                 Operation::Erf => side_by_side!(erf),
-                Operation::Log => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln())),
-                Operation::Log1p => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.ln_1p())),
-                Operation::Expm1 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| x.exp_m1())),
+                Operation::Log => each!(|x, _| math::lane_by_lane(
+                    simd,
+                    x,
+                    x,
+                    #[inline(always)]
+                    |x, _| math::log(x)
+                )),
+                Operation::Log1p => each!(|x, _| math::lane_by_lane(
+                    simd,
+                    x,
+                    x,
+                    #[inline(always)]
+                    |x, _| math::log1p(x)
+                )),
+                Operation::Expm1 => side_by_side!(expm1),
                 Operation::Binade => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::binade(x))),
                 Operation::RoundToF16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_f16(x))),
                 Operation::RoundToBf16 => each!(|x, _| math::lane_by_lane(simd, x, x, |x, _| half::round_to_bf16(x))),

@@ -33,6 +33,25 @@ impl<S: Simd, const N: usize> Several<S, N> {
         self.mul(self.mul(value, self.power_of_two(half)), self.power_of_two(self.sub(twos, half)))
     }
 
+    /// Taylor's series near zero, where subtracting 1 would cancel.
+    #[inline(always)]
+    pub(crate) fn expm1(self, x: [S::Vector; N]) -> [S::Vector; N] {
+        let series = [
+            2.755_732e-7,
+            2.755_732e-6,
+            2.480_158_8e-5,
+            1.0 / 5040.0,
+            1.0 / 720.0,
+            1.0 / 120.0,
+            1.0 / 24.0,
+            1.0 / 6.0,
+            0.5,
+            1.0,
+        ];
+        let near = self.mul(self.polynomial(x, series), x);
+        self.select(self.less(self.abs(x), self.splat(0.75)), near, self.sub(self.exp(x), self.splat(1.0)))
+    }
+
     /// `exp(x)` for `x` from -87 to 88, in fewer instructions.
     #[inline(always)]
     fn exp_of_moderate(self, x: [S::Vector; N]) -> [S::Vector; N] {

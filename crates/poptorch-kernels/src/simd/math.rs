@@ -19,6 +19,35 @@ pub(crate) fn neg<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.sub(simd.splat(-0.0), x)
 }
 
+/// The natural logarithm. Having no branches, it is vectorised.
+#[inline(always)]
+pub(crate) fn log(x: f32) -> f32 {
+    const ROOT_OF_HALF: i32 = std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32;
+    let is_tiny = x < f32::MIN_POSITIVE;
+    let normal = x * if is_tiny { (1 << 23) as f32 } else { 1.0 };
+    // `x` is a power of two times `1 + rest`, which lies between the roots of a half and of two.
+    let above = (normal.to_bits() as i32).wrapping_sub(ROOT_OF_HALF);
+    let twos = (above >> 23) as f32 - if is_tiny { 23.0 } else { 0.0 };
+    let rest = f32::from_bits(((above & 0x7f_ffff) + ROOT_OF_HALF) as u32) - 1.0;
+    // The series of 2 atanh(ratio), whose first term is `rest - ratio * rest`.
+    let ratio = rest / (2.0 + rest);
+    let series = [9.0, 7.0, 5.0, 3.0].iter().fold(0.0, |sum, power| (sum + 2.0 / power) * (ratio * ratio));
+    // ln 2 in two parts, of which the first multiplies exactly.
+    let value = rest - (ratio * (rest - series) + twos * 2.121_944_4e-4) + twos * (355.0 / 512.0);
+    let value = if x < f32::INFINITY { value } else { x };
+    let value = if x == 0.0 { f32::NEG_INFINITY } else { value };
+    if x < 0.0 { f32::NAN } else { value }
+}
+
+/// The logarithm of `1 + x`, corrected by what rounding that sum lost.
+#[inline(always)]
+pub(crate) fn log1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    let lost = (x - (sum - 1.0)) / sum;
+    let value = log(sum) + if lost.is_nan() { 0.0 } else { lost };
+    if sum == 1.0 { x } else { value }
+}
+
 /// The sine of `x` plus so many quarter `turns`: 1 gives the cosine.
 #[inline(always)]
 pub(crate) fn sine<S: Simd>(simd: S, x: S::Vector, turns: u32) -> S::Vector {
