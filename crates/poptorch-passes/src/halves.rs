@@ -4,7 +4,7 @@ use poptorch_ir::{Builder, Graph, GraphError, Rewriter, TensorId};
 use poptorch_primitive::{Primitive, Product, View};
 
 use crate::dead::remove_dead;
-use crate::query::{storage, ty};
+use crate::query::{storage, ty, view_of};
 use crate::{PassError, Pipeline};
 
 /// The two graphs. Each has only the inputs that it needs.
@@ -54,7 +54,7 @@ impl Halves {
             let node = whole.producer(tensor);
             is_early[node.index()] && whole.node(node).primitive().is_some()
         };
-        let is_view = |tensor| matches!(whole.node(whole.producer(tensor)).primitive(), Some(Primitive::View(_)));
+        let is_view = |tensor| view_of(&whole, tensor).is_some();
         let late_operands = whole.nodes().filter(|(id, _)| !is_early[id.index()]).flat_map(|(_, node)| node.inputs());
         // A view costs nothing to take again, where saving it would be a copy.
         let needed = late_operands.chain(late.iter().map(|(_, tensor)| tensor)).map(|&x| storage(&whole, x));

@@ -108,10 +108,6 @@ impl Builder {
         self.0.clear_attribute(attribute, key).or_raise()
     }
 
-    fn suggest_name(&mut self, x: Id, name: &str) {
-        self.0.suggest_name(x.0, name);
-    }
-
     fn output(&mut self, name: &str, x: Id) -> PyResult<()> {
         self.0.output(name, x.0).or_raise()
     }

@@ -91,7 +91,7 @@ impl Session {
         guarded(|| self.ports.run(&mut *self.lock()?, self.mode, &self.timestamps, inputs))
     }
 
-    /// Runs one step, and gives each op's layer, primitive, operands and seconds. The benchmarks read it.
+    /// Runs one step, and gives each op's layer, primitive, operands and seconds. It is for profiling by hand.
     fn time_ops(&self, inputs: Vec<HostTensor<'_>>) -> PyResult<Vec<(String, &'static str, String, f64)>> {
         let mut io = StepIo::new();
         for ((name, _), input) in self.ports.inputs().zip(&inputs) {

@@ -169,11 +169,7 @@ impl CustomCall {
         let definition = g.graph.registry.op(&self.op)?.1.clone();
         let Some(gradient) = definition.gradient(g, &at).map_err(refusal)? else { return Ok(None) };
         g.check_own(&[gradient]).map_err(|problem| invalid("gradient", problem.to_string()))?;
-        if g.graph.ty(gradient) != g.graph.ty(inputs[input]) {
-            let (found, x) = (g.graph.describe(gradient), g.graph.describe(inputs[input]));
-            return Err(invalid("gradient", format!("{found} was given for {x}; their types must agree")));
-        }
-        Ok(Some(gradient))
+        super::checked_gradient(&g.graph, gradient, inputs[input])
     }
 }
 

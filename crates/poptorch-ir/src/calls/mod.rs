@@ -23,7 +23,8 @@ pub use custom::{Custom, CustomGradient, CustomOp};
 pub use registry::{OpVersion, Registry, VersionPolicy};
 
 use self::own_gradient::{OwnGradient, Rule};
-use crate::ops::{Kind, Routine};
+use crate::error::invalid;
+use crate::ops::{Gradient, Kind, Routine};
 use crate::{Graph, Node, NodeKind, Op, TensorId};
 
 /// What [`Call::callee`] holds, as JSON. Nested graphs are specialised, expanded, and in the text form.
@@ -64,6 +65,15 @@ impl Graph {
         };
         has_effects.then_some(last)
     }
+}
+
+/// A `gradient` that a user's rule gave for `x`, if it has that type.
+fn checked_gradient(graph: &Graph, gradient: TensorId, x: TensorId) -> Gradient {
+    if graph.ty(gradient) != graph.ty(x) {
+        let (found, x) = (graph.describe(gradient), graph.describe(x));
+        return Err(invalid("gradient", format!("{found} was given for {x}; their types must agree")));
+    }
+    Ok(Some(gradient))
 }
 
 impl Kind {

@@ -122,11 +122,7 @@ impl OwnGradient {
         (g.origin, g.is_specialising) = outer;
         let gradient =
             gradients.map_err(|problem| OpError::Nested { part: "gradient", problem: problem.into() })?[number];
-        if g.graph.ty(gradient) != g.graph.ty(inputs[input]) {
-            let (found, x) = (g.graph.describe(gradient), g.graph.describe(inputs[input]));
-            return Err(invalid("gradient", format!("{found} was given for {x}; their types must agree")));
-        }
-        Ok(Some(gradient))
+        super::checked_gradient(&g.graph, gradient, inputs[input])
     }
 }
 

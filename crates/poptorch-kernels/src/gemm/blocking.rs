@@ -144,7 +144,7 @@ fn pitch(columns: usize) -> usize {
 }
 
 /// The multiple of `grain`, at most `limit`, that cuts `total` into the fewest and most even parts.
-fn even_part(total: usize, limit: usize, grain: usize) -> usize {
+pub(crate) fn even_part(total: usize, limit: usize, grain: usize) -> usize {
     total.div_ceil(total.div_ceil(limit).max(1)).next_multiple_of(grain)
 }
 

@@ -19,8 +19,8 @@ use poptorch_tensor::DType;
 
 pub(crate) use ahead::Ahead;
 use ahead::Share;
-pub(crate) use blocking::Gemm;
 use blocking::{Blocking, Pass};
+pub(crate) use blocking::{Gemm, even_part};
 pub(crate) use epilogue::Epilogue;
 use pack::{PACKED_ROWS, Panels};
 pub(crate) use tile::Tile;

@@ -27,7 +27,6 @@ pub(super) fn apply(g: &mut Builder, call: &Call) -> Applied {
         "bit_cast" => g.bit_cast(x(0)?, call.dtype()?),
         "cast" => g.cast(x(0)?, call.dtype()?),
         "elu" => g.elu(x(0)?, call.get("alpha")?),
-        "hard_sigmoid" => g.hard_sigmoid(x(0)?, call.get("alpha")?, call.get("beta")?),
         "leaky_relu" => g.leaky_relu(x(0)?, call.get("slope")?),
         _ => return Ok(None),
     })

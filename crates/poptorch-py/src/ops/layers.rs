@@ -1,8 +1,8 @@
 //! Products, layers and losses.
 
 use poptorch_ir::{
-    Activation, Alignment, Attention, BatchNorm, Builder, Conv, ConvTranspose, Fourier, Gemm, GridSample,
-    Interpolation, LayerNorm, LossSettings, Nearest, Padding, Pool, Recurrent, RecurrentOperands, Resize, ScoreStage,
+    Activation, Alignment, Attention, BatchNorm, Builder, Conv, ConvTranspose, Gemm, GridSample, Interpolation,
+    LayerNorm, LossSettings, Nearest, Padding, Pool, Recurrent, RecurrentOperands, Resize, ScoreStage,
 };
 use pyo3::prelude::*;
 
@@ -24,13 +24,6 @@ const INTERPOLATIONS: &[(&str, Interpolation)] = &[
     ("antialiased_cubic", Interpolation::Cubic(ANTIALIASED_CUBIC)),
 ];
 
-const TRANSFORMS: &[(&str, Fourier)] = &[
-    ("forward", Fourier::Forward),
-    ("forward_one_sided", Fourier::ForwardOneSided),
-    ("inverse", Fourier::Inverse),
-    ("inverse_one_sided", Fourier::InverseOneSided),
-];
-
 pub(super) fn apply(g: &mut Builder, call: &Call) -> Applied {
     let (x, axis) = (|at| call.operand(at), || call.get::<i64>("axis"));
     one(match call.name {
@@ -38,7 +31,6 @@ pub(super) fn apply(g: &mut Builder, call: &Call) -> Applied {
         "linear" => g.gemm(x(0)?, x(1)?, call.optional(2), Gemm::default().transpose_b()),
         "einsum" => g.einsum(&call.get::<String>("equation")?, &call.rest(0)?),
         "det" => g.det(x(0)?),
-        "dft" => g.dft(x(0)?, axis()?, [call.get("length")?], call.choice("transform", TRANSFORMS)?),
         "attention" => g.attention(call.array(0)?, &call.rest(3)?, attention(call)?),
         "attention_scores" => {
             let stages = [("masked", ScoreStage::Masked), ("probabilities", ScoreStage::Probabilities)];

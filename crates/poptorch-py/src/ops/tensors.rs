@@ -40,10 +40,8 @@ pub(super) fn apply(g: &mut Builder, call: &Call) -> Applied {
 
         "gather" => g.gather(x(0)?, x(1)?, axis()?),
         "gather_elements" => g.gather_elements(x(0)?, x(1)?, axis()?),
-        "gather_nd" => g.gather_nd(x(0)?, x(1)?, 0),
         "scatter" => g.scatter(x(0)?, x(1)?, x(2)?, axis()?, combine()?),
         "scatter_elements" => g.scatter_elements(x(0)?, x(1)?, x(2)?, axis()?, combine()?),
-        "scatter_nd" => g.scatter_nd(x(0)?, x(1)?, x(2)?, combine()?),
 
         "reduce_sum" => g.reduce_sum(x(0)?, &ints("axes")?[..], reduced(call)?),
         "reduce_mean" => g.reduce_mean(x(0)?, &ints("axes")?[..], reduced(call)?),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::stack::Stack;
 use super::transform::POINTS;
 use super::{Direction, SIDE, TAPS};
-use crate::gemm::{Ahead, parts};
+use crate::gemm::{Ahead, even_part, parts};
 use crate::simd::MAX_LANES;
 use crate::{Cpu, Scratch};
 
@@ -73,15 +73,15 @@ impl Blocking {
         let panel = cpu.tile().1.min(columns.next_multiple_of(cpu.instruction_set().lanes()));
         // One stack of filters takes up to a third of the second-level cache.
         let longest = (cpu.cache_bytes() / 3 / (POINTS_BYTES * panel)).clamp(2 * MAX_LANES, MAX_RUN);
-        let stretch = even_part(channels, longest / MAX_LANES * MAX_LANES).next_multiple_of(MAX_LANES);
+        let stretch = even_part(channels, longest / MAX_LANES * MAX_LANES, MAX_LANES);
         let (rows, across) = ((extent[0] * extent[1].div_ceil(SIDE)).max(1), extent[2].div_ceil(SIDE).max(1));
         let keeps = rows * across > FEW_TILES;
         let (mut band, mut group) = ([rows, across], columns);
         if keeps {
             let tiles = if direction == Direction::FilterGrad { BAND_AS_DEPTH } else { BAND_AS_ROWS };
-            let across = even_part(across, tiles);
-            band = [even_part(rows, tiles / across), across];
-            group = even_part(columns, (KEPT_BYTES / (POINTS_BYTES * channels)).max(MAX_RUN));
+            let across = even_part(across, tiles, 1);
+            band = [even_part(rows, tiles / across, 1), across];
+            group = even_part(columns, (KEPT_BYTES / (POINTS_BYTES * channels)).max(MAX_RUN), 1);
         }
         let group = group.next_multiple_of(panel);
         let (section, finished_rows) = match direction {
@@ -161,9 +161,4 @@ impl Band {
         let line = |row: usize| row / self.rows_per_image * height + row % self.rows_per_image * SIDE;
         line(self.rows.start)..line(self.rows.end)
     }
-}
-
-/// The length, at most `limit`, that cuts `total` into the fewest and most even parts.
-fn even_part(total: usize, limit: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit))
 }

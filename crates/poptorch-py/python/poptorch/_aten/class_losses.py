@@ -3,8 +3,9 @@
 import torch
 
 from .._active import tracer
-from .layer_operands import along, cast, common_type, require, require_floats, unwrapped, widened, working_type
+from .layer_operands import along, cast, common_type, require, require_floats, unwrapped, widened
 from .losses import MEAN, NONE, loss, reduced, with_backward
+from .numerics import working_type
 from .value import Value, full, op, where
 
 #: The label that the builder's losses leave out.

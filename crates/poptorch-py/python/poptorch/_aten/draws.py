@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from .._active import tracer
+from .layer_operands import require
 from .numerics import promoted, typed, working_type
 from .table import Unsupported, decomposition, expected, rule, tensor
 from .value import Operand, Value, full, op, ops, where
@@ -35,15 +36,10 @@ def _bits(shape: Sequence[int], count: int) -> Value:
     return lowest if count <= _BITS else _bits(shape, min(count, 64) - _BITS) * span + lowest
 
 
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise RuntimeError(problem)
-
-
 @rule("uniform", "prims::uniform")
 def uniform(_: object, low: float, high: float, **__: object) -> Value:
     dtype, shape = expected()
-    _require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
+    require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     return op("random_uniform", dtype=dtype, shape=shape, low=low, high=high)
 
 
@@ -55,13 +51,13 @@ def rand(_: object) -> Value:
 @rule("randn", "randn_like")
 def randn(*_: object) -> Value:
     dtype, shape = expected()
-    _require(dtype.is_floating_point, f"normal numbers are floats, but {dtype} is asked for")
+    require(dtype.is_floating_point, f"normal numbers are floats, but {dtype} is asked for")
     return op("random_normal", dtype=working_type(dtype), shape=shape)
 
 
 @rule("normal")
 def normal(mean: Operand, deviation: Operand, *_: object) -> Value:
-    _require(isinstance(deviation, Value) or deviation >= 0, f"normal expects std >= 0.0, but found std {deviation}")
+    require(isinstance(deviation, Value) or deviation >= 0, f"normal expects std >= 0.0, but found std {deviation}")
     return (randn() * promoted(deviation) + promoted(mean)).detach()
 
 
@@ -77,7 +73,7 @@ def log_normal(_: Value, mean: float, deviation: float) -> Value:
 
 @rule("exponential")
 def exponential(x: Value, rate: float) -> Value:
-    _require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
+    require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
     return promoted(_waiting_times(x.shape)) / rate
 
 
@@ -88,25 +84,23 @@ def cauchy(x: Value, median: float, scale: float) -> Value:
 
 @rule("geometric")
 def geometric(x: Value, chance: float) -> Value:
-    _require(0 < chance < 1, f"geometric_ expects p to be in (0, 1), but got p={chance}")
+    require(0 < chance < 1, f"geometric_ expects p to be in (0, 1), but got p={chance}")
     return op("ceil", _waiting_times(x.shape) / -math.log1p(-chance))
 
 
 @rule("bernoulli")
 def bernoulli(x: Value, chance: Value | float | None = None) -> Value:
     chance = x if chance is None else chance
-    _require(isinstance(chance, Value) or 0 <= chance <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={chance}")
+    require(isinstance(chance, Value) or 0 <= chance <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={chance}")
     return _unit(x.shape) < typed(chance, torch.float32)
 
 
 def _integers(low: int, high: int) -> Value:
     dtype, shape = expected()
-    _require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
+    require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
     if not dtype.is_floating_point:
         least = 0 if dtype == torch.bool else torch.iinfo(dtype).min
-        _require(
-            least <= low and high <= _end_of(dtype), f"the range from {low} to {high} is out of bounds for {dtype}"
-        )
+        require(least <= low and high <= _end_of(dtype), f"the range from {low} to {high} is out of bounds for {dtype}")
     # The spare bits make every remainder as good as equally likely.
     bits = _bits(shape, (high - low).bit_length() + 20)
     offsets = bits if high - low == 2**64 else op("remainder", bits, bits.like(high - low))
@@ -143,9 +137,9 @@ def randperm(count: int) -> Value:
 @rule("multinomial")
 def multinomial(weights: Value, count: int, replacement: bool) -> Value:
     weights, classes = weights.detach().to(torch.float64), weights.shape[-1]
-    _require(count > 0, "cannot sample n_sample <= 0 samples")
+    require(count > 0, "cannot sample n_sample <= 0 samples")
     if not replacement:
-        _require(count <= classes, "cannot sample n_sample > prob_dist.size(-1) samples without replacement")
+        require(count <= classes, "cannot sample n_sample > prob_dist.size(-1) samples without replacement")
         speeds = weights / _waiting_times(weights.shape).to(torch.float64)
         return ops("top_k", speeds, k=count, axis=-1, descending=True)[1]
     totals, shape = op("cumsum", weights, axis=-1), expected()[1]
@@ -159,7 +153,7 @@ def multinomial(weights: Value, count: int, replacement: bool) -> Value:
 
 
 def _check_ratio(ratio: float) -> None:
-    _require(0 <= ratio <= 1, f"dropout probability has to be between 0 and 1, but got {ratio}")
+    require(0 <= ratio <= 1, f"dropout probability has to be between 0 and 1, but got {ratio}")
 
 
 @decomposition("dropout", is_checked=False)
@@ -188,7 +182,7 @@ def feature_dropout(x: torch.Tensor, ratio: float, is_training: bool) -> torch.T
     _check_ratio(ratio)
     if not (is_training and ratio):
         return x
-    _require(x.ndim >= 2, "Feature dropout requires at least 2 dimensions in the input")
+    require(x.ndim >= 2, "Feature dropout requires at least 2 dimensions in the input")
     return x * dropout(x.new_ones([*x.shape[:2], *[1] * (x.ndim - 2)]), ratio, is_training)
 
 
@@ -196,7 +190,7 @@ def feature_dropout(x: torch.Tensor, ratio: float, is_training: bool) -> torch.T
 def rrelu(x: Value, noise: Value, low: float, high: float, is_training: bool, generator: object) -> tuple[Value, Value]:
     if generator is not None:
         raise Unsupported("cannot draw from a `torch.Generator`; leave it out, and set `Options.randomSeed`")
-    _require(low <= high, f"Lower bound should be less than or equal to the upper bound, but got {low} and {high}")
+    require(low <= high, f"Lower bound should be less than or equal to the upper bound, but got {low} and {high}")
     if not is_training:
         return op("leaky_relu", x, slope=(low + high) / 2), noise
     slopes = where(x <= 0, op("random_uniform", dtype=x.dtype, shape=x.shape, low=low, high=high), 1)

@@ -9,6 +9,7 @@ from functools import reduce
 import torch
 
 from .._active import tracer
+from .numerics import working_type
 from .value import Value, op, pull_back, where
 
 
@@ -24,11 +25,6 @@ def common_type(*operands: Value | None) -> torch.dtype:
     may_mix = tracer().has_poptorch_types and all(dtype.is_floating_point for dtype in dtypes)
     require(len(dtypes) == 1 or may_mix, f"expected the operands to have the same dtype, but got {dtypes}")
     return reduce(torch.promote_types, dtypes)
-
-
-def working_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which a result of `dtype` is computed, so that it is rounded once."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
 def widened(x: Value) -> Value:

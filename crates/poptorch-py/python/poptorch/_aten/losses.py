@@ -11,7 +11,8 @@ from torch.nn import functional
 from .._active import tracer
 from .._capture.callers import running_frame
 from .._capture.functions import intercepts
-from .layer_operands import broadcast_shape, input_gradient, require, require_fit, working_type
+from .layer_operands import broadcast_shape, input_gradient, require, require_fit
+from .numerics import working_type
 from .table import LOSSES, rule, tensor
 from .value import Value, op, where, with_gradient_of
 

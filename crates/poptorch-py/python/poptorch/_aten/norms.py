@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .layer_operands import require, require_floats, wanted, widened, working_type
+from .layer_operands import require, require_floats, wanted, widened
+from .numerics import working_type
 from .table import rule
 from .value import Value, full, op
 

@@ -6,7 +6,8 @@ from string import ascii_letters
 
 import torch
 
-from .layer_operands import broadcast_shape, cast, common_type, require, require_fit, working_type
+from .layer_operands import broadcast_shape, cast, common_type, require, require_fit
+from .numerics import working_type
 from .table import rule
 from .value import Value, op
 

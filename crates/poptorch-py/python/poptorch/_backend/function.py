@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._core import Program
+from .._memory import end_of
 from ..poptorch_core import Error
 from .capture import Captured
 
@@ -47,7 +48,9 @@ class CompiledFunction:
             return [result.make(args, outputs) for result in self.captured.results]
 
     def _check_apart(self, args: Sequence[Any]) -> None:
-        spans = sorted((*_span(x), at) for at, x in enumerate(args) if isinstance(x, torch.Tensor) and x.numel())
+        spans = sorted(
+            (x.data_ptr(), end_of(x), at) for at, x in enumerate(args) if isinstance(x, torch.Tensor) and x.numel()
+        )
         end_of_any = end_of_changed = 0
         for start, end, at in spans:
             if start < (end_of_any if at in self._changed else end_of_changed):
@@ -87,8 +90,3 @@ def _run(program: Program, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_neg().contiguous()
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

@@ -8,8 +8,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._aten.numerics import typed, working_type
 from .._aten.table import INVERSES, LOSSES, Entry, Unsupported
-from .._aten.value import Value, full, scalar
+from .._aten.value import Value, full
 from ..poptorch_core import UnrecoverableError
 from .alias import View
 from .layout import Layout, results_of
@@ -23,7 +24,6 @@ Layouts = tuple[Layout | None, ...]
 
 REAL_PARTS = "keep the real and imaginary parts in tensors of their own"
 
-_HALVES = (torch.float16, torch.bfloat16)
 #: PopTorch's tensors have no 64-bit integers, so it takes these where PyTorch insists on the wider type.
 _WIDER = {torch.int32: torch.int64, torch.float16: torch.float32}
 
@@ -144,7 +144,7 @@ class Dispatcher(TorchDispatchMode):
             typed = _map_tensors(lambda x: self._tracer.alias_of(x).layout.on_meta_device(), given)
             common = reduce(torch.promote_types, [torch.result_type(typed[0], each) for each in typed[1:] or typed])
             return self._tracer.device_type(common)
-        return torch.float32 if dtype in _HALVES else dtype
+        return working_type(dtype)
 
     def _wrap(self, operator: Operator, result: Any, layout: Layout | None) -> Any:
         if not isinstance(result, Value):
@@ -248,7 +248,7 @@ def _map_results(function: Callable[[Any, Layout | None], Any], results: Any, la
 def _promoted(operand: Any, dtype: torch.dtype) -> Value | None:
     if operand is None:
         return None
-    return operand.to(dtype) if isinstance(operand, Value) else scalar(operand, dtype)
+    return typed(operand, dtype)
 
 
 def _check_shape(operator: Operator, shape: tuple[int, ...], layout: Layout) -> None:

@@ -1,14 +1,14 @@
 """One capture: its builder, and what each tensor holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .._active import ACTIVE
 from .._aten.value import Value, constant, with_gradient_of
 from .._core import Builder
+from .._memory import unobserved
 from ..poptorch_core import Error
 from . import subscript as subscript
 from .alias import Alias, Storage, View
@@ -27,6 +27,11 @@ _UNREGISTERED = (
     "a tensor that is neither an input, a parameter nor a buffer is changed in place, which would not last "
     "from one call to the next; register it with `register_buffer`, or clone it first"
 )
+
+
+def poptorch_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that a wrapped model's tensors of `dtype` have in the graph."""
+    return _POPTORCH_TYPES.get(dtype, dtype)
 
 
 class Tracer:
@@ -99,15 +104,13 @@ class Tracer:
             lines += self.advice_for_dynamic_models() if "shapes are static" in lines else ""
             raise Error(f"Unsupported ops found in the model; replace them, or run them outside it:{lines}")
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Lets PyTorch work on real tensors."""
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
-            yield
+        return unobserved()
 
     def device_type(self, dtype: torch.dtype) -> torch.dtype:
         """The type that tensors of `dtype` have in the graph."""
-        return _POPTORCH_TYPES.get(dtype, dtype) if self.has_poptorch_types else dtype
+        return poptorch_type(dtype) if self.has_poptorch_types else dtype
 
     def input(self, name: str, dtype: torch.dtype, shape: Sequence[int], *, varies: bool = False) -> torch.Tensor:
         """Declares an input, which is given as `dtype`. It `varies` if its gradient will be taken."""

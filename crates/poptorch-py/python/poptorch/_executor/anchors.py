@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from .._capture.tracer import _POPTORCH_TYPES
+from .._capture.tracer import poptorch_type
 from .._core import Session
+from .._memory import unobserved
 from ..enums import OutputMode
 from ..poptorch_core import Error
 from .batching import Batching
 from .capture import Recipe
-from .memory import unobserved
 
 _UPDATED = "UpdatedVar___"
 
@@ -34,7 +34,7 @@ class Anchors:
                 name = long.removeprefix(_UPDATED)
                 self._check(recipe, changed_state, name, options.output_mode if mode is None else mode)
                 tensor = recipe.model.state()[name]
-                self._updated[short] = name, _POPTORCH_TYPES.get(tensor.dtype, tensor.dtype), tensor.shape
+                self._updated[short] = name, poptorch_type(tensor.dtype), tensor.shape
             else:
                 self.native.append((f"anchor {short}", long, None if mode is None else (mode.name, period)))
                 self._outputs.append(short)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._logging import logger
+from .._memory import check_dense
 from ..poptorch_core import Error
-from .memory import check_dense
 from .objects import holds
 from .structure import Leaves, Mismatch, collect_by_key
 

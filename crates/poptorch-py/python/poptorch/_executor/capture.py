@@ -13,13 +13,13 @@ from .._aten.value import Value, op
 from .._capture.alias import Alias, Storage
 from .._capture.tracer import Tracer
 from .._core import Graph
+from .._memory import check_unshared
 from ..options import Options
 from ..poptorch_core import Error
 from . import loss, replica_groups
 from .arguments import Arguments
 from .batching import Batching
 from .fixed import warning_of_fixed_state
-from .memory import check_unshared
 from .model import Model
 from .restoring import restoring, restoring_arguments
 from .structure import Leaves, Structure

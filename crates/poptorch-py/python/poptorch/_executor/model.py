@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+from .._memory import check_dense
 from ..poptorch_core import Error
 from .arguments import Signature
-from .memory import check_dense
 from .objects import attributes_of
 
 

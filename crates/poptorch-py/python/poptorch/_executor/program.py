@@ -11,13 +11,13 @@ import torch
 
 from .. import _core, _environment
 from .._logging import logger
+from .._memory import check_dense, check_unshared
 from ..options import Options
 from ..poptorch_core import Error
 from .anchors import Anchors
 from .arguments import Arguments
 from .batching import Batching
 from .capture import Recipe, capture
-from .memory import check_dense, check_unshared
 
 
 def _refuse_backward(*args: object, **kwargs: object) -> None:

@@ -10,6 +10,7 @@ import torch
 from .. import _core, _optim
 from .._active import ACTIVE
 from .._optim.custody import custody_of
+from .._options.groups import MEAN_STRATEGY
 from ..options import Options
 from ..poptorch_core import Error
 from ..profiling import Channel
@@ -24,7 +25,6 @@ from .weights import Weights, fetch_all
 
 #: How many programs `recompileForNewShapes` keeps.
 _KEPT = 16
-_MEAN_STRATEGY = "meanAccumulationAndReplicationReductionStrategy"
 _NESTED = "an executor cannot be used by a model that is being compiled; call its `model` instead"
 
 
@@ -90,8 +90,8 @@ class Runner:
             if optimizer is not None:
                 self.model.check_backward_hooks()
                 description = _optim.describe(optimizer, self.model.names(), self.options)
-                if description.accumulates_in_half and not options.is_set(_MEAN_STRATEGY):
-                    options.set(_MEAN_STRATEGY, "Running")
+                if description.accumulates_in_half and not options.is_set(MEAN_STRATEGY):
+                    options.set(MEAN_STRATEGY, "Running")
             trained = None if description is None else description.trained
             recipe = Recipe(self.model, self.options, trained, modes or self.model.modes())
             arguments = Arguments(self.model.signature, call)

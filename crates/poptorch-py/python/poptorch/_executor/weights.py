@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from .._capture.tracer import _POPTORCH_TYPES
+from .._capture.tracer import poptorch_type
 from .._core import Session
+from .._memory import check_dense, unobserved
 from ..poptorch_core import Error
 from . import watch
-from .memory import check_dense, unobserved
 from .model import Model, Places
 
 _ALIVE: "weakref.WeakSet[Weights]" = weakref.WeakSet()
@@ -40,7 +40,7 @@ class Weights:
         self.places = Places(model.module)
         self._model, self._tensors, self._lock = model, model.state(), lock
         self._shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self._types = {name: _POPTORCH_TYPES.get(each.dtype, each.dtype) for name, each in self._tensors.items()}
+        self._types = {name: poptorch_type(each.dtype) for name, each in self._tensors.items()}
         self._watched: list[torch.Tensor] = []
         self._at_detaching: dict[str, torch.Tensor] = {}
         with _ALIVE_LOCK:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..poptorch_core import Error
+from .poptorch_core import Error
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def check_dense(what: str, tensor: torch.Tensor) -> None:
 
 def check_unshared(tensors: Mapping[str, torch.Tensor], changed: Collection[str], cure: str) -> None:
     """Refuses a `changed` tensor that shares elements, since the program has a separate copy of each."""
-    spans = sorted((tensor.data_ptr(), _end(tensor), name) for name, tensor in tensors.items() if tensor.numel())
+    spans = sorted((tensor.data_ptr(), end_of(tensor), name) for name, tensor in tensors.items() if tensor.numel())
     reaching: list[tuple[int, str]] = []
     for start, end, name in spans:
         tensor = tensors[name]
@@ -40,7 +40,8 @@ def check_unshared(tensors: Mapping[str, torch.Tensor], changed: Collection[str]
         reaching.append((end, name))
 
 
-def _end(tensor: torch.Tensor) -> int:
+def end_of(tensor: torch.Tensor) -> int:
+    """The address after the last of its elements, of which it must have one."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
@@ -53,5 +54,5 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _addresses(tensor: torch.Tensor) -> torch.Tensor:
-    every = torch.arange(tensor.data_ptr(), _end(tensor), tensor.element_size(), device="cpu")
+    every = torch.arange(tensor.data_ptr(), end_of(tensor), tensor.element_size(), device="cpu")
     return every.as_strided(tensor.shape, tensor.stride())
