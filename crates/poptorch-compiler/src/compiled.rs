@@ -193,12 +193,16 @@ impl Compiled {
         for (used, value) in self.states.iter().zip(store.values()).filter(|(used, _)| used.variables[0].is_some()) {
             step.bind(used.variables, value.bytes())?;
         }
+        step.use_packs(store.packs());
         Ok(())
     }
 
     /// Binds the state of a step that updates it.
     #[inline]
     pub(crate) fn write_state<'a>(&self, step: &mut Iterations<'a>, store: &'a mut Store) -> Result<(), Error> {
+        if !self.mode.trains() && self.states.iter().all(|used| !used.is_written) {
+            return self.read_state(step, store);
+        }
         self.replicated_buffers().try_for_each(|position| store.replicate(position, self.batching.replicas()))?;
         let (values, mut copies) = store.values_and_copies_mut();
         for (at, (used, value)) in self.states.iter().zip(values).enumerate() {

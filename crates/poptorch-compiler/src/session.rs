@@ -65,7 +65,7 @@ impl Session {
         options: Options,
         lowering: Settings,
     ) -> Result<Self, Error> {
-        let mut store = Store::default();
+        let mut store = Store::new(options.max_packed_megabytes().saturating_mul(1 << 20));
         graph.take_state().iter().try_for_each(|state| store.adopt(state))?;
         let optimizer =
             optimizer.map(|optimizer| crate::optimizer::configure(optimizer, &graph, &options)).transpose()?;

@@ -3,21 +3,34 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
+use poptorch_engine::Packs;
 use poptorch_ir::{Role, State};
 
 use crate::{DType, Error, GraphError, Tensor, TensorType, Weights};
 
 /// Tensors are only ever added at the end, so programs can know them by position.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Store {
     tensors: IndexMap<String, (Role, Tensor)>,
     /// By position, the buffers of all replicas but the first, one after another.
     copies: BTreeMap<usize, Tensor>,
     /// The types of the tensors that another store has taken, in whose places are scalars.
     taken: BTreeMap<usize, TensorType>,
+    /// Every method that can change a tensor clears them.
+    packs: Packs,
 }
 
 impl Store {
+    /// An empty store, which keeps packed copies of up to so many bytes.
+    pub(crate) fn new(packed_bytes: usize) -> Self {
+        let (tensors, copies, taken) = Default::default();
+        Self { tensors, copies, taken, packs: Packs::new(packed_bytes) }
+    }
+
+    pub(crate) fn packs(&self) -> &Packs {
+        &self.packs
+    }
+
     /// Adds `state` at its first value, unless it is here already.
     pub(crate) fn adopt(&mut self, state: &State) -> Result<(), Error> {
         match self.tensors.get(&state.name) {
@@ -40,6 +53,8 @@ impl Store {
                 return Err(Error::WeightMismatch { name: name.clone(), expected, found });
             }
         }
+        self.packs.clear();
+        other.packs.clear();
         self.taken.clear();
         self.copies.clear();
         let stand_in = Tensor::scalar(DType::U8, 0.0);
@@ -60,6 +75,7 @@ impl Store {
     }
 
     pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Tensor> {
+        self.packs.clear();
         self.tensors.get_mut(name).map(|(_, value)| value)
     }
 
@@ -68,6 +84,7 @@ impl Store {
     }
 
     pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.packs.clear();
         self.tensors.values_mut().map(|(_, value)| value)
     }
 
@@ -87,6 +104,7 @@ impl Store {
     pub(crate) fn values_and_copies_mut(
         &mut self,
     ) -> (impl Iterator<Item = &mut Tensor>, impl Iterator<Item = (usize, &mut Tensor)>) {
+        self.packs.clear();
         (self.tensors.values_mut().map(|(_, value)| value), self.copies.iter_mut().map(|(&at, copies)| (at, copies)))
     }
 
@@ -110,6 +128,7 @@ impl Store {
                 return Err(Error::WeightMismatch { name: name.into(), expected, found });
             }
         }
+        self.packs.clear();
         weights.iter().for_each(|(name, value)| self.tensors[name].1 = value.clone());
         self.copies.retain(|&at, _| self.tensors.get_index(at).is_some_and(|(name, _)| weights.get(name).is_none()));
         Ok(())

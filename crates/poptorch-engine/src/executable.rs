@@ -14,6 +14,8 @@ use crate::{EngineError, Step};
 pub struct Executable {
     pub(crate) program: Program,
     pub(crate) sets: Vec<BoundSet>,
+    /// The sets that gain by a packed copy of their second operand, which is a constant or state that is only read.
+    pub(crate) packable: Vec<usize>,
     /// For each variable, what it asks of the caller, if anything.
     pub(crate) ports: Vec<Option<Port>>,
     pub(crate) port_count: usize,
@@ -34,6 +36,9 @@ pub(crate) struct BoundSet {
     pub(crate) blocks: Vec<Block>,
     /// Its entries in a workspace's table of operands.
     pub(crate) operands: Range<usize>,
+    /// The sets that each block goes through from here: more than this one if it starts a chain.
+    pub(crate) span: usize,
+    pub(crate) is_chained: bool,
 }
 
 /// A variable whose buffer the caller lends.
@@ -56,7 +61,18 @@ impl Executable {
         let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
         let ports = ports(&program);
         let loss = program.variables().find(|(_, variable)| variable.storage == Storage::Loss).map(|(id, _)| id);
-        Ok(Self { port_count: ports.iter().flatten().count(), ports, loss, program, sets, team, memory, idle })
+        let packable = packable(&program, &sets);
+        Ok(Self {
+            packable,
+            port_count: ports.iter().flatten().count(),
+            ports,
+            loss,
+            program,
+            sets,
+            team,
+            memory,
+            idle,
+        })
     }
 
     /// The program that it runs.
@@ -100,9 +116,24 @@ fn bind_sets(program: &Program, cpu: &Cpu) -> Result<Vec<BoundSet>, EngineError>
         blocks.try_reserve_exact(set.blocks()).map_err(refusal)?;
         blocks.extend((0..set.blocks()).map(|number| set.block(number)));
         operands = operands.end..operands.end + layouts.len();
-        Ok(BoundSet { kernel, function: None, blocks, operands: operands.clone() })
+        Ok(BoundSet { kernel, function: None, blocks, operands: operands.clone(), span: 1, is_chained: false })
     };
-    program.sets().iter().map(bind).collect()
+    let mut sets = program.sets().iter().map(bind).collect::<Result<Vec<_>, EngineError>>()?;
+    for (members, _) in program.chains() {
+        sets[members.start].span = members.len();
+        sets[members].iter_mut().for_each(|set| set.is_chained = true);
+    }
+    Ok(sets)
+}
+
+fn packable(program: &Program, sets: &[BoundSet]) -> Vec<usize> {
+    let is_written = program.writes();
+    let is_steady = |variable: VariableId| {
+        matches!(program.variable(variable).storage, Storage::State(_) | Storage::Constant(_))
+            && !is_written[variable.index()]
+    };
+    let gains = |&at: &usize| sets[at].kernel.packing().is_some() && is_steady(program.sets()[at].inputs()[1].variable);
+    (0..sets.len()).filter(gains).collect()
 }
 
 fn ports(program: &Program) -> Vec<Option<Port>> {

@@ -7,7 +7,7 @@ use poptorch_program::VariableId;
 
 use crate::run::Crew;
 use crate::stream::{Flow, Stream};
-use crate::{EngineError, Step};
+use crate::{EngineError, Packs, Step};
 
 /// A [`Step`] that runs once for each micro-batch, and optionally an update that runs after each device iteration.
 ///
@@ -87,6 +87,12 @@ impl<'a> Iterations<'a> {
         self.add(variable, Flow::Out(returned), buffer, chunks.map_err(Box::new)?)
     }
 
+    /// As [`Step::use_packs`], for every micro-batch.
+    #[inline]
+    pub fn use_packs(&mut self, packs: &'a Packs) {
+        self.step.use_packs(packs);
+    }
+
     /// Lets `interrupt` end the step between two device iterations.
     #[inline]
     pub fn set_interrupt(&mut self, interrupt: Option<Interrupt<'a>>) {
@@ -105,7 +111,7 @@ impl<'a> Iterations<'a> {
     /// A fault ends the step. The micro-batches and updates before it have run.
     #[inline]
     pub fn run(mut self, timestamps: Option<&Timestamps>) -> Result<Option<f64>, EngineError> {
-        self.repeat(timestamps, |_, step, crew| step.run_with(crew, || {}))
+        self.repeat(timestamps, |_, step, crew| step.run_with(crew, None))
     }
 
     /// Runs every micro-batch, and returns the total time of each compute set, the update's last.

@@ -35,11 +35,13 @@
 //! ```
 
 mod call;
+mod chain;
 mod engine;
 mod error;
 mod executable;
 mod float_mode;
 mod iterations;
+mod packs;
 mod pages;
 mod plan;
 mod run;
@@ -53,4 +55,5 @@ pub use error::EngineError;
 pub use executable::Executable;
 pub use float_mode::in_step_float_mode;
 pub use iterations::Iterations;
+pub use packs::Packs;
 pub use step::Step;

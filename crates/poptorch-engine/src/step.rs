@@ -1,12 +1,12 @@
 use std::marker::PhantomData;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use poptorch_program::{Storage, VariableId};
 
 use crate::executable::Port;
 use crate::run::{Crew, run_sets};
 use crate::workspace::Workspace;
-use crate::{EngineError, Executable};
+use crate::{EngineError, Executable, Packs};
 
 const HELD: &str = "a step holds its workspace until it is dropped";
 
@@ -20,6 +20,7 @@ pub struct Step<'a> {
     workspace: Option<Box<Workspace>>,
     /// The number of ports that have no buffer yet.
     unbound: usize,
+    packs: Option<&'a Packs>,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -27,7 +28,13 @@ impl<'a> Step<'a> {
     #[inline]
     pub(crate) fn new(executable: &'a Executable, mut workspace: Box<Workspace>) -> Self {
         workspace.is_bound.fill(false);
-        Self { executable, workspace: Some(workspace), unbound: executable.port_count, buffers: PhantomData }
+        Self {
+            executable,
+            workspace: Some(workspace),
+            unbound: executable.port_count,
+            packs: None,
+            buffers: PhantomData,
+        }
     }
 
     /// Lends `buffer` to a variable that the program only reads.
@@ -43,9 +50,15 @@ impl<'a> Step<'a> {
         self.point(variable, buffer.as_mut_ptr(), buffer.len())
     }
 
+    /// Lets products read the state from `packs`, which have been cleared since it last changed.
+    #[inline]
+    pub fn use_packs(&mut self, packs: &'a Packs) {
+        self.packs = Some(packs);
+    }
+
     /// Runs the program, with the engine's workers unless another step has them. Subnormal floats count as zero.
     pub fn run(mut self) -> Result<(), EngineError> {
-        self.run_with(&mut Crew::new(self.executable.team.as_deref()), || {})
+        self.run_with(&mut Crew::new(self.executable.team.as_deref()), None)
     }
 
     /// Runs the program, and returns the time that each compute set took.
@@ -54,17 +67,20 @@ impl<'a> Step<'a> {
     }
 
     pub(crate) fn time_with(&mut self, crew: &mut Crew) -> Result<Vec<Duration>, EngineError> {
-        let mut marks = Vec::with_capacity(self.executable.sets.len() + 1);
-        self.run_with(crew, || marks.push(Instant::now()))?;
-        Ok(marks.windows(2).map(|pair| pair[1] - pair[0]).collect())
+        let mut times = vec![Duration::ZERO; self.executable.sets.len()];
+        self.run_with(crew, Some(&mut times)).map(|()| times)
     }
 
     #[inline]
-    pub(crate) fn run_with(&mut self, crew: &mut Crew, mark: impl FnMut()) -> Result<(), EngineError> {
+    pub(crate) fn run_with(&mut self, crew: &mut Crew, times: Option<&mut [Duration]>) -> Result<(), EngineError> {
         self.check_bound()?;
         // SAFETY: the workspace is this executable's, and every port was bound during this step to a buffer that it
-        // still borrows, of the right size and alignment, and mutably if it is written.
-        unsafe { run_sets(self.executable, self.workspace(), crew, mark) }
+        // still borrows, of the right size and alignment, and mutably if it is written. It borrows the packs too.
+        unsafe {
+            let (executable, packs, workspace) = (self.executable, self.packs, self.workspace());
+            let is_packed = packs.is_some_and(|packs| packs.serve(executable, workspace));
+            run_sets(executable, (workspace, is_packed), crew, times)
+        }
     }
 
     #[inline]

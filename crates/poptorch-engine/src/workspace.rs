@@ -5,6 +5,7 @@ use std::ptr;
 use poptorch_program::{ComputeSet, Program, Storage, VariableId};
 
 use crate::EngineError;
+use crate::chain::{Lives, Local};
 use crate::pages::Pages;
 use crate::plan::{ALIGNMENT, Need, Plan, plan};
 use crate::stream::Stream;
@@ -19,15 +20,19 @@ const STREAMS: usize = 16;
 #[derive(Debug)]
 pub(crate) struct MemoryMap {
     arena: Plan,
-    /// A locker starts with the kernels' scratch, and ends with room for one set's operands.
+    /// For each variable, its place in a locker if it has none in the arena.
+    pub(crate) locals: Vec<Option<Local>>,
+    /// A locker holds the kernels' scratch, then the local variables, then one set's operands.
     kernel_scratch: usize,
+    room_bytes: usize,
     locker_bytes: usize,
     threads: usize,
 }
 
 impl MemoryMap {
     pub(crate) fn new(program: &Program, kernel_scratch: usize, threads: usize) -> Self {
-        let needs = program.variables().zip(program.liveness()).map(|((_, variable), live)| match live {
+        let Lives { in_arena, locals, room_bytes } = Lives::new(program);
+        let needs = program.variables().zip(in_arena).map(|((_, variable), live)| match live {
             Some(live) if variable.storage == Storage::Scratch => {
                 Need { bytes: variable.ty.shape.elements() * variable.ty.dtype.size(), live }
             }
@@ -37,8 +42,9 @@ impl MemoryMap {
         arena.bytes = round_up(arena.bytes, PAGE);
         let kernel_scratch = round_up(kernel_scratch, ALIGNMENT);
         let operands = program.sets().iter().map(|set| set.operands().len()).max().unwrap_or(0);
-        let locker_bytes = round_up(kernel_scratch.saturating_add(operands * size_of::<*mut u8>()), PAGE);
-        Self { arena, kernel_scratch, locker_bytes, threads }
+        let locker_bytes =
+            round_up(kernel_scratch.saturating_add(room_bytes).saturating_add(operands * size_of::<*mut u8>()), PAGE);
+        Self { arena, locals, kernel_scratch, room_bytes, locker_bytes, threads }
     }
 
     /// Saturates at `usize::MAX`, which no system grants.
@@ -56,6 +62,9 @@ pub(crate) struct Workspace {
     pages: Pages,
     /// The start of each operand's variable, set after set. An entry for a port holds only while that is bound.
     pub(crate) operands: Vec<*mut u8>,
+    /// For each set, its second operand in the [`Packs`](crate::Packs) of this `edition`, if that is there.
+    pub(crate) packed: Vec<Option<*const u8>>,
+    pub(crate) edition: u64,
     /// For each variable, whether the present step has bound it.
     pub(crate) is_bound: Vec<bool>,
     /// Those of the present step, if it iterates.
@@ -70,6 +79,8 @@ unsafe impl Send for Workspace {}
 /// One thread's part of a workspace.
 pub(crate) struct Locker {
     pub(crate) kernel_scratch: *mut u8,
+    /// For the variables that are local to a chain.
+    pub(crate) room: *mut u8,
     /// Room for the operands of any one set.
     pub(crate) operands: *mut *mut u8,
 }
@@ -85,13 +96,22 @@ impl Workspace {
             _ => ptr::null_mut(),
         });
         let (is_bound, streams) = (vec![false; program.variables().len()], Vec::with_capacity(STREAMS));
-        Ok(Box::new(Self { operands: operands.collect(), is_bound, streams, staging: Vec::new(), pages }))
+        Ok(Box::new(Self {
+            operands: operands.collect(),
+            packed: vec![None; program.sets().len()],
+            edition: 0,
+            is_bound,
+            streams,
+            staging: Vec::new(),
+            pages,
+        }))
     }
 
     /// `memory` is the map from which this workspace was made.
     pub(crate) fn locker(&self, memory: &MemoryMap, thread: usize) -> Locker {
         assert!(thread < memory.threads);
         let start = memory.arena.bytes + thread * memory.locker_bytes;
-        Locker { kernel_scratch: self.pages.at(start), operands: self.pages.at(start + memory.kernel_scratch).cast() }
+        let room = self.pages.at(start + memory.kernel_scratch);
+        Locker { kernel_scratch: self.pages.at(start), room, operands: room.wrapping_add(memory.room_bytes).cast() }
     }
 }

@@ -155,11 +155,19 @@ impl<'a> Emitter<'a> {
 
     /// The gradient of a broadcast from `shape`.
     pub(crate) fn sum_to(&mut self, gradient: TensorId, shape: &[usize]) -> Emitted {
-        let wide = self.shape(gradient);
-        let added = wide.rank() - shape.len();
-        let narrow = |axis: usize| axis.checked_sub(added).map_or(1, |axis| shape[axis]);
-        let summed =
-            self.sum(gradient, &(0..wide.rank()).filter(|&axis| narrow(axis) != wide[axis]).collect::<Shape>())?;
+        let summed = self.sum(gradient, &grown_axes(shape, &self.shape(gradient)))?;
+        self.reshape(summed, shape)
+    }
+
+    /// As [`sum_to`](Self::sum_to), for an elementwise function of `inputs`.
+    pub(crate) fn sum_of_to<const N: usize>(
+        &mut self,
+        inputs: [TensorId; N],
+        f: impl FnOnce([Term; N]) -> Term,
+        shape: &[usize],
+    ) -> Emitted {
+        let axes = grown_axes(shape, &self.common_shape(&inputs)?);
+        let summed = if axes.is_empty() { self.map(inputs, f) } else { self.reduce(Reduction::Sum, &axes, inputs, f) }?;
         self.reshape(summed, shape)
     }
 
@@ -170,6 +178,12 @@ impl<'a> Emitter<'a> {
     fn common_shape(&self, inputs: &[TensorId]) -> Result<Shape, OpError> {
         inputs.iter().try_fold(Shape::default(), |shape, &input| broadcast_shapes(&shape, &self.ty(input).shape))
     }
+}
+
+/// The axes of `wide` that a broadcast from `shape` adds or lengthens.
+fn grown_axes(shape: &[usize], wide: &[usize]) -> Shape {
+    let narrow = |axis: usize| axis.checked_sub(wide.len() - shape.len()).map_or(1, |axis| shape[axis]);
+    (0..wide.len()).filter(|&axis| narrow(axis) != wide[axis]).collect()
 }
 
 /// The type for a count or a total of values of `dtype`, which may be too narrow for one even if their mean fits.

@@ -3,7 +3,8 @@ use std::ops::Range;
 use poptorch_primitive::{Layout, Region};
 use poptorch_tensor::TensorType;
 
-use crate::Scratch;
+use crate::gemm::Packed;
+use crate::{Packing, Scratch};
 
 /// Everything that a kernel is given to run one block.
 ///
@@ -16,11 +17,18 @@ pub(crate) struct Call<'a> {
     pub(crate) layouts: &'a [Layout],
     pub(crate) pointers: &'a [*mut u8],
     pub(crate) scratch: Scratch,
+    /// The second operand once more, if the caller has it packed.
+    pub(crate) packed: Option<(&'a Packing, *const u8)>,
 }
 
 impl<'a> Call<'a> {
     pub(crate) fn strides(&self, operand: usize) -> &'a [isize] {
         self.layouts[operand].strides()
+    }
+
+    /// The packed factor from a column and a step of the depth on, if there is one that can start there.
+    pub(crate) fn packed_from(&self, column: usize, step: usize) -> Option<Packed> {
+        self.packed.and_then(|(packing, start)| packing.from(start, column, step))
     }
 
     /// The address of an operand's element, which may lie outside the operand. Missing indices are zero.

@@ -6,8 +6,8 @@ use poptorch_primitive::{
 use poptorch_tensor::DType;
 
 use crate::call::Call;
-use crate::conv::ConvKernel;
 use crate::conv::winograd::WinogradKernel;
+use crate::conv::{ConvKernel, DepthwiseKernel};
 use crate::gemm::Gemm;
 use crate::indexed::IndexedKernel;
 use crate::lanes::Routine;
@@ -28,6 +28,8 @@ pub(crate) enum Code {
     Reduce(ReduceKernel),
     Matmul(MatmulKernel),
     Conv(ConvKernel),
+    /// With what runs the blocks that it does not take.
+    Depthwise(DepthwiseKernel, Box<ConvKernel>),
     Winograd(WinogradKernel),
     Pool(PoolKernel),
     PoolGrad(PoolKernel),
@@ -72,7 +74,13 @@ impl Code {
                 let (gemm, epilogue) = (Gemm::new(cpu, contraction.partials)?, Routine::new(&contraction.epilogue)?);
                 match &contraction.product {
                     Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
-                    product => Self::Conv(ConvKernel::new(product, computation.operands(), gemm, epilogue)?),
+                    product => {
+                        let general = ConvKernel::new(product, computation.operands(), gemm, epilogue)?;
+                        match DepthwiseKernel::new(computation, contraction, layouts, cpu) {
+                            Some(depthwise) => Self::Depthwise(depthwise, general.into()),
+                            None => Self::Conv(general),
+                        }
+                    }
                 }
             }
             Primitive::Pool(pool) => Self::Pool(PoolKernel::new(pool)?),
@@ -87,12 +95,19 @@ impl Code {
         })
     }
 
+    pub(crate) fn gains_by_packing(&self) -> bool {
+        matches!(self, Self::Conv(_)) || matches!(self, Self::Matmul(matmul) if matmul.gains_by_packing)
+    }
+
     pub(crate) fn scratch_bytes(&self, computation: &Computation, block: &[usize]) -> usize {
         match self {
             Self::Map(map) => map.scratch_bytes(),
             Self::Reduce(reduce) => reduce.scratch_bytes(),
             Self::Matmul(matmul) => matmul.scratch_bytes(block),
             Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
+            Self::Depthwise(depthwise, general) => {
+                depthwise.scratch_bytes().max(general.scratch_bytes(computation.operands(), block))
+            }
             Self::Winograd(winograd) => winograd.scratch_bytes(),
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
             Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
@@ -108,6 +123,8 @@ impl Code {
             Self::Reduce(reduce) => reduce.run(simd, call),
             Self::Matmul(matmul) => matmul.run(simd, call),
             Self::Conv(conv) => conv.run(simd, call),
+            Self::Depthwise(depthwise, _) if DepthwiseKernel::takes::<S>(call.block) => depthwise.run(simd, call),
+            Self::Depthwise(_, general) => general.run(simd, call),
             Self::Winograd(winograd) => winograd.run(simd, call),
             Self::Pool(pool) => pool.forward(simd, call),
             Self::PoolGrad(pool) => pool.backward(simd, call),

@@ -74,7 +74,7 @@ pub(crate) const fn tile_vectors(lanes: usize) -> usize {
 }
 
 /// An instruction set that this processor is proven to have, and the size of its cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cpu {
     instruction_set: InstructionSet,
     cache_bytes: usize,

@@ -172,6 +172,9 @@ impl IndexedKernel {
                     if position as u64 >= size as u64 {
                         return Err(Fault::Index { index: to_scalar(dtype, index).to_i128(), size });
                     }
+                    if self.work == Work::ScatterAdd && !call.block[axis].contains(&(position as usize)) {
+                        continue;
+                    }
                     let row = table.wrapping_offset(offsets[0] + at * along.strides[0] + position as isize * pitch);
                     visit(row, listed.wrapping_offset(offsets[1] + at * along.strides[1]), &run);
                 }

@@ -6,7 +6,7 @@ use crate::code::Code;
 use crate::plain::RawElements;
 use crate::simd::with_simd;
 use crate::small::SmallKernel;
-use crate::{Cpu, InstructionSet, Scratch};
+use crate::{Cpu, InstructionSet, Packing, Scratch};
 
 /// Why a kernel cannot be made or run.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -38,6 +38,7 @@ pub struct Kernel {
     /// Runs in place of `code` when the block is the whole computation.
     small: Option<SmallKernel>,
     scratch_bytes: usize,
+    packing: Option<Packing>,
 }
 
 impl Kernel {
@@ -60,8 +61,10 @@ impl Kernel {
         let small = is_whole.then(|| SmallKernel::new(computation, layouts, cpu)).flatten();
         let scratch_bytes = code.as_ref().map_or(0, |code| code.scratch_bytes(computation, largest_block));
         let scratch_bytes = scratch_bytes.max(small.as_ref().map_or(0, SmallKernel::scratch_bytes));
+        let may_pack = small.is_none() && code.as_ref().is_some_and(Code::gains_by_packing);
+        let packing = may_pack.then(|| Packing::new(computation, &layouts[1], cpu)).flatten();
         let (computation, layouts, largest_block) = (computation.clone(), layouts.to_vec(), largest_block.into());
-        Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, small, scratch_bytes })
+        Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, small, scratch_bytes, packing })
     }
 
     /// Whether it runs vectorised code, and not the primitive's plain loops.
@@ -72,6 +75,11 @@ impl Kernel {
     /// The working memory that one block needs.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
+    }
+
+    /// The form of its second operand with which [`run_packed`](Self::run_packed) is faster, if there is one.
+    pub fn packing(&self) -> Option<&Packing> {
+        self.packing.as_ref()
     }
 
     /// Runs one block, allocating nothing. Element `index` of an operand lies `layout.position(index)` elements from
@@ -87,8 +95,30 @@ impl Kernel {
     /// - `scratch` is aligned to 64 bytes, and this call alone uses its [`scratch_bytes`](Self::scratch_bytes), which
     ///   are initialised and may hold anything.
     pub unsafe fn run(&self, block: &Region, operands: &[*mut u8], scratch: *mut u8) -> Result<(), Fault> {
+        // SAFETY: promised by the caller.
+        unsafe { self.run_packed(block, operands, scratch, None) }
+    }
+
+    /// As [`run`](Self::run), with the same bits.
+    ///
+    /// # Safety
+    /// As for that. Whatever is `packed` was [filled](Packing::fill) by this kernel's packing, and is valid to read.
+    pub unsafe fn run_packed(
+        &self,
+        block: &Region,
+        operands: &[*mut u8],
+        scratch: *mut u8,
+        packed: Option<*const u8>,
+    ) -> Result<(), Fault> {
         let (types, scratch) = (self.computation.operands(), Scratch::new(scratch, self.scratch_bytes));
-        let call = Call { block, types, layouts: &self.layouts, pointers: operands, scratch };
+        let call = Call {
+            block,
+            types,
+            layouts: &self.layouts,
+            pointers: operands,
+            scratch,
+            packed: self.packing.as_ref().zip(packed),
+        };
         if let Some(small) = &self.small
             && block.iter().zip(self.largest_block.iter()).all(|(range, &size)| range.len() == size)
         {

@@ -36,6 +36,7 @@ mod lines;
 mod map;
 mod matmul;
 mod nest;
+mod packing;
 mod plain;
 mod pool;
 mod random;
@@ -48,4 +49,5 @@ mod words;
 
 pub use cpu::{Cpu, InstructionSet};
 pub use kernel::{Kernel, KernelError};
+pub use packing::Packing;
 use scratch::Scratch;

@@ -9,23 +9,31 @@ use crate::lanes::{Machine, Routine};
 use crate::nest::Offsets;
 use crate::simd::Simd;
 
+/// Beside a block of more rows, packing takes no time worth the memory.
+const MOST_ROWS_TO_GAIN: usize = 512;
+
 #[derive(Debug)]
 pub(crate) struct MatmulKernel {
     gemm: Gemm,
     epilogue: Routine,
     /// Which factor gives the rows: 0, or 1 to compute the transposed product, which has the same bits.
     left: usize,
+    /// Whether it is faster with its right factor packed already, which is then never the one to give the rows.
+    pub(crate) gains_by_packing: bool,
 }
 
 impl MatmulKernel {
     pub(crate) fn new(gemm: Gemm, epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
         let left = usize::from(estimate(1, layouts, block, cpu) < estimate(0, layouts, block, cpu));
-        Self { gemm, epilogue, left }
+        let gains_by_packing =
+            block.len() == 3 && block[0] <= MOST_ROWS_TO_GAIN && layouts[layouts.len() - 1].strides()[1] == 1;
+        Self { gemm: if block.len() > 3 { gemm.skipping_zeros() } else { gemm }, epilogue, left, gains_by_packing }
     }
 
     pub(crate) fn scratch_bytes(&self, block: &[usize]) -> usize {
-        let [rows, columns] = [self.left, 1 - self.left].map(|factor| block[block.len() - 3 + factor]);
-        self.gemm.scratch_bytes(rows, columns, block[block.len() - 1]) + Machine::scratch_bytes(&self.epilogue)
+        let [rows, columns, depth] = [3, 2, 1].map(|from_end| block[block.len() - from_end]);
+        let transposed = if self.left == 1 { self.gemm.scratch_bytes(columns, rows, depth) } else { 0 };
+        self.gemm.scratch_bytes(rows, columns, depth).max(transposed) + Machine::scratch_bytes(&self.epilogue)
     }
 
     pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) {
@@ -35,9 +43,11 @@ impl MatmulKernel {
             return;
         }
         corners[stacked..].iter_mut().for_each(|range| range.end = range.start + 1);
+        let packed = call.packed_from(call.block[stacked + 1].start, depth.start);
+        let first = if packed.is_some() { 0 } else { self.left };
         corners.for_each(|corner| {
             let mut scratch = call.scratch;
-            let [left, right] = [self.left, 1 - self.left].map(|factor| {
+            let [left, right] = [first, 1 - first].map(|factor| {
                 let (outer, inner, strides) = (stacked + factor, stacked + 1 - factor, call.strides(factor));
                 let index = corner.iter().enumerate().map(|(axis, &at)| if axis == inner { depth.start } else { at });
                 // SAFETY: the lists last only as long as this product.
@@ -47,10 +57,10 @@ impl MatmulKernel {
                     Factor { start: call.address(factor, index), outer, depth }
                 }
             });
-            let (rows, columns) = ([(stacked + self.left, left.outer.len(), 1)], stacked + 1 - self.left);
+            let (rows, columns) = ([(stacked + first, left.outer.len(), 1)], stacked + 1 - first);
             let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, corner, rows, columns, &mut scratch);
             // SAFETY: the factors and the epilogue cover one matrix of the block.
-            unsafe { self.gemm.multiply(simd, left, right, &mut epilogue, scratch) };
+            unsafe { self.gemm.multiply(simd, left, (right, packed), &mut epilogue, scratch) };
         });
     }
 }

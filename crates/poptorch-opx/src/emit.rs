@@ -8,23 +8,28 @@ use poptorch_primitive::{
 use poptorch_program::{ComputeSet, CpuTarget, Operand, Partition, Program, ProgramBuilder, ProgramError, Storage};
 use poptorch_tensor::{DType, Scalar, Shape, TensorType};
 
-use crate::{layout, partition};
+use crate::{chains, layout, partition};
 
 type Emitted = Result<(), PrimitiveError>;
 
 pub(crate) struct Emitter<'a> {
     program: ProgramBuilder,
     cpu: &'a CpuTarget,
+    /// Each with whether it may join a chain.
+    sets: Vec<(ComputeSet, bool)>,
+    /// Whether the sets that are emitted next come after every check that they would repeat.
+    pub(crate) is_past_faults: bool,
     /// The label of the sets that are emitted next.
     pub(crate) label: Cow<'a, str>,
 }
 
 impl<'a> Emitter<'a> {
     pub(crate) fn new(cpu: &'a CpuTarget) -> Self {
-        Self { program: ProgramBuilder::default(), cpu, label: "".into() }
+        Self { program: ProgramBuilder::default(), cpu, sets: Vec::new(), is_past_faults: false, label: "".into() }
     }
 
-    pub(crate) fn finish(self) -> Result<Program, ProgramError> {
+    pub(crate) fn finish(mut self) -> Result<Program, ProgramError> {
+        chains::push_all(&mut self.program, self.sets, self.cpu);
         self.program.finish()
     }
 
@@ -63,13 +68,15 @@ impl<'a> Emitter<'a> {
     }
 
     pub(crate) fn call(&mut self, computation: Computation, operands: Vec<Operand>) {
-        self.program.push(ComputeSet::new(&*self.label, computation, operands, Partition::new([])));
+        self.sets.push((ComputeSet::new(&*self.label, computation, operands, Partition::new([])), false));
     }
 
     fn push(&mut self, computation: Computation, inputs: Vec<Operand>, outputs: Vec<Operand>, reduction_parts: usize) {
         let operands = [inputs, outputs].concat();
         let partition = partition::choose(&computation, &operands, reduction_parts, self.cpu);
-        self.program.push(ComputeSet::new(&*self.label, computation, operands, partition));
+        // A fault must end the step before the next set has changed any state.
+        let may_chain = reduction_parts == 1 && (self.is_past_faults || !computation.primitive().can_fault());
+        self.sets.push((ComputeSet::new(&*self.label, computation, operands, partition), may_chain));
     }
 
     fn map(&mut self, expr: Expr, inputs: Vec<Operand>, outputs: Vec<Operand>) -> Emitted {

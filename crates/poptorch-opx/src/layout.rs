@@ -1,5 +1,6 @@
 //! The order in which a result's axes are stored.
 
+use poptorch_ir::Graph;
 use poptorch_primitive::{Computation, Layout, Primitive, Product, View};
 use poptorch_program::Operand;
 use poptorch_tensor::Shape;
@@ -41,6 +42,29 @@ pub(crate) fn unwind(view: &View, input: &Shape, output: &Layout) -> Option<Layo
         }
         _ => None,
     }
+}
+
+/// For each tensor, a layout that would spare a later reshape its copy, if there is such a reshape.
+pub(crate) fn hints(graph: &Graph) -> Vec<Option<Layout>> {
+    let mut hints: Vec<Option<Layout>> = vec![None; graph.tensor_count()];
+    for (_, node) in graph.nodes().rev() {
+        let (Some(Primitive::View(view)), &[input]) = (node.primitive(), node.inputs()) else { continue };
+        let Some(ty) = graph.ty(input) else { continue };
+        let sizes = |shape: &Shape| shape.iter().filter(|&&size| size > 1).count();
+        let own =
+            matches!(view, View::Reshape(new) if sizes(new) < sizes(&ty.shape)).then(|| Layout::row_major(&ty.shape));
+        let later = hints[node.outputs()[0].index()].as_ref().and_then(|later| unwind(view, &ty.shape, later));
+        if let Some(hint) = later.or(own) {
+            hints[input.index()] = Some(hint);
+        }
+    }
+    hints
+}
+
+/// The `hint`, if its neighbours are those of the `preferred` layout and so it is as fast to write.
+pub(crate) fn settle(preferred: Layout, hint: Option<Layout>) -> Layout {
+    let inner = |layout: &Layout| layout.order().iter().copied().rfind(|&axis| layout.shape()[axis] > 1);
+    hint.filter(|hint| inner(hint) == inner(&preferred)).unwrap_or(preferred)
 }
 
 fn innermost(axis: usize, rank: usize) -> Shape {

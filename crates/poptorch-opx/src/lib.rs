@@ -20,6 +20,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod chains;
 mod emit;
 pub mod ipu;
 mod layout;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use poptorch_ir::{Graph, Node, NodeKind, TensorId};
-use poptorch_primitive::{Computation, Layout, Primitive, PrimitiveError, View};
+use poptorch_primitive::{Computation, Layout, Primitive, PrimitiveError, Product, View};
 use poptorch_program::{Operand, Program, ProgramError, Storage, Target, VariableId};
 use poptorch_tensor::TensorType;
 
@@ -47,6 +47,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program, LowerError> {
         emitter: Emitter::new(cpu),
         places: vec![None; graph.tensor_count()],
         wanted: vec![None; graph.tensor_count()],
+        hints: layout::hints(graph),
         last_reads: uses::last_reads(graph),
         last_fault: uses::last_fault(graph),
         reusable_from: HashMap::new(),
@@ -58,6 +59,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<Program, LowerError> {
     for (id, node) in graph.nodes() {
         let name = if let Some(Primitive::Call(call)) = node.primitive() { &call.name } else { node.kind().name() };
         lowering.emitter.label = node.provenance().unwrap_or(name.into());
+        lowering.emitter.is_past_faults = lowering.last_fault < Some(id.index());
         match node.primitive() {
             Some(Primitive::View(view)) => lowering.view(view, node)?,
             Some(call @ Primitive::Call(_)) => lowering.call(call, node)?,
@@ -75,6 +77,7 @@ struct Lowering<'a> {
     places: Vec<Option<Operand>>,
     /// Where a tensor must end up, and so had best be made.
     wanted: Vec<Option<Operand>>,
+    hints: Vec<Option<Layout>>,
     last_reads: Vec<usize>,
     last_fault: Option<usize>,
     /// For each scratch variable that one tensor fills, the last node that reads it.
@@ -158,7 +161,11 @@ impl<'a> Lowering<'a> {
             let place = match wanted.filter(|wanted| self.may_write(wanted, &computation, &inputs, now)) {
                 Some(destination) => destination,
                 None => {
-                    let place = self.scratch_for(&computation, &inputs, &outputs, number, now);
+                    let layout = layout::settle(
+                        layout::preferred(&computation, &inputs, number),
+                        self.hints[tensor.index()].take(),
+                    );
+                    let place = self.scratch_for(&computation, &inputs, &outputs, layout, now);
                     self.reusable_from.insert(place.variable, self.last_reads[tensor.index()]);
                     place
                 }
@@ -205,12 +212,16 @@ impl<'a> Lowering<'a> {
         computation: &Computation,
         inputs: &[Operand],
         taken: &[Operand],
-        output: usize,
+        layout: Layout,
         now: usize,
     ) -> Operand {
-        let (dtype, layout) = (computation.outputs()[output].dtype, layout::preferred(computation, inputs, output));
+        let dtype = computation.outputs()[taken.len()].dtype;
+        // A convolution that narrows may end a chain, whose other blocks still read the lines beside this one's.
+        let narrows = matches!(computation.primitive(), Primitive::Contraction(it) if matches!(it.product, Product::Conv(_)))
+            && layout.shape()[1] < computation.inputs()[0].shape[1];
         let dying = inputs.iter().zip(computation.inputs()).find(|(input, ty)| {
-            ty.dtype == dtype
+            !narrows
+                && ty.dtype == dtype
                 && input.layout.is_equivalent(&layout)
                 && self.reusable_from.get(&input.variable).is_some_and(|&last_read| last_read <= now)
                 && taken.iter().all(|other| other.variable != input.variable)

@@ -12,6 +12,10 @@ use crate::winograd;
 const BLOCK_ELEMENTS: usize = 16 << 10;
 /// The same for the multiply-adds of a product.
 const BLOCK_PRODUCTS: usize = 256 << 10;
+/// Packing an element of a factor costs about as much as this many multiply-adds.
+const PACKING_COST: f64 = 16.0;
+/// The same for fetching an element from another core's cache.
+const MOVING_COST: f64 = 8.0;
 /// The elements in a cache line, which two blocks should not share.
 const LINE: usize = 16;
 /// The most partial results of one reduction.
@@ -70,6 +74,11 @@ pub(crate) fn choose(computation: &Computation, operands: &[Operand], parts: usi
                 _ => 2,
             };
             outermost = operands[operands.len() - 1].layout.order().to_vec();
+            // Each part of a scatter's axis reads all the indices, which is cheap only beside long slices.
+            if let Primitive::ScatterAdd(scatter) = primitive {
+                outermost
+                    .retain(|&axis| axis != scatter.axis || positions / computation.space()[axis].size.max(1) >= LINE);
+            }
             let blocks = share(positions.saturating_mul(weight) / BLOCK_ELEMENTS, 4, cpu);
             cutter.spread(&outermost, AxisKind::Parallel, blocks, LINE);
         }
@@ -161,9 +170,14 @@ impl<'a> Cutter<'a> {
         let cost = |&(row_parts, column_parts): &(usize, usize)| {
             let tall = Cut::new(height, row_parts, row_grain).longest();
             let wide = Cut::new(width, column_parts, column_grain).longest();
-            // Packing an element of a factor costs about as much as 16 multiply-adds.
+            // What follows a convolution is mostly cut by positions, and would fetch its input from other cores.
+            let moved = if rows.len() > 1 && column_parts > 1 && columns == 1 {
+                MOVING_COST / depth.max(1) as f64
+            } else {
+                0.0
+            };
             (row_parts * column_parts) as f64
-                * (tall as f64 * wide as f64 + 16.0 * (tall + wide.min(width / groups)) as f64)
+                * (tall as f64 * wide as f64 * (1.0 + moved) + PACKING_COST * (tall + wide.min(width / groups)) as f64)
         };
         let cheapest = |each: usize| {
             let blocks = least_row_parts.next_multiple_of(share(worthwhile / each.pow(3), each, cpu)).div_ceil(stacked);
@@ -174,7 +188,7 @@ impl<'a> Cutter<'a> {
         };
         // More blocks let an early thread help a late one, which is worth a little more packing.
         let (fewest, size) = (cheapest(1), |grid: &(usize, usize)| grid.0 * grid.1);
-        let finer = [2, 3, 4].map(cheapest).into_iter().filter(|grid| cost(grid) <= 1.05 * cost(&fewest));
+        let finer = [2, 3, 4].map(cheapest).into_iter().filter(|grid| cost(grid) <= 1.015 * cost(&fewest));
         let (row_parts, column_parts) = finer.chain([fewest]).max_by_key(size).unwrap_or(fewest);
         self.cuts[columns] = Cut::new(width, column_parts, column_grain);
         self.spread(

@@ -20,5 +20,5 @@ pub(crate) fn last_reads(graph: &Graph) -> Vec<usize> {
 
 /// The position of the last node that can stop a step, before which no state may change.
 pub(crate) fn last_fault(graph: &Graph) -> Option<usize> {
-    graph.nodes().rev().find(|(_, node)| node.primitive().is_some_and(Primitive::can_fault)).map(|(id, _)| id.index())
+    graph.faulting_nodes().last().map(|id| id.index())
 }

@@ -1,13 +1,12 @@
 use poptorch_ir::{Builder, Graph, GraphError};
-use poptorch_primitive::{Primitive, Term};
+use poptorch_primitive::Term;
 
 use crate::query::storage;
 
 /// Adds a copy of each new value of state that is needed before the step is sure not to fault. The copy then counts
 /// as the state's writer, and can wait.
 pub(crate) fn defer_updates(graph: &Graph) -> Result<Graph, GraphError> {
-    let faulting = graph.nodes().filter(|(_, node)| node.primitive().is_some_and(Primitive::can_fault));
-    let is_early = graph.ancestors(faulting.map(|(_, node)| node.outputs()[0]));
+    let is_early = graph.ancestors(graph.faulting_nodes().map(|id| graph.node(id).outputs()[0]));
     let mut without_updates = graph.clone();
     without_updates.clear_updates();
     let mut builder = Builder::from(without_updates);

@@ -42,9 +42,11 @@ mod pipeline;
 mod pool_grad;
 mod precision;
 mod query;
+mod recompute;
 mod reshapes;
 mod schedule;
 mod stochastic;
+mod sums;
 #[cfg(test)]
 mod testing;
 mod views;

@@ -16,8 +16,10 @@ use crate::fold::fold_constants;
 use crate::fuse::fuse;
 use crate::pool_grad::hoist_over_pool_grads;
 use crate::precision::Precision;
+use crate::recompute::recompute;
 use crate::reshapes::sink_reshapes;
 use crate::schedule::schedule;
+use crate::sums::merge_sums;
 use crate::views::simplify_views;
 use crate::watch::{Stage, Watcher};
 use crate::{Accumulation, Anchored, PassError};
@@ -109,7 +111,7 @@ impl Pipeline {
                 let step = pass!("optimizer", optimizer.update(&mut builder, &gradients).map(|()| builder.finish()));
                 return_updated(step, &self.anchors)?
             }
-            None => pass!("specialise", specialise(&self.forward(graph)?, graph, inputs)),
+            None => self.specialised(graph, inputs)?,
         };
         self.watcher.show(if self.optimizer.is_some() { Stage::Differentiated } else { Stage::Specialised }, &step);
         self.optimise(step)
@@ -153,6 +155,13 @@ impl Pipeline {
         Ok(pass!("use_batch_statistics", use_batch_statistics(&graph)))
     }
 
+    /// The forward pass of `model` for `inputs`, computing no more than its results need.
+    fn specialised(&self, model: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, PassError> {
+        let graph = pass!("specialise", specialise(&self.forward(model)?, model, inputs));
+        let narrowed = tracing::debug_span!("narrow").in_scope(|| self.fuses.then(|| graph.narrowed())).transpose()?;
+        narrowed.flatten().map_or(Ok(graph), |narrowed| verified("narrow", narrowed))
+    }
+
     /// The forward and backward passes of `model`, and each weight that they reach with its gradient.
     fn backward(
         &self,
@@ -160,7 +169,7 @@ impl Pipeline {
         inputs: &[(&str, TensorType)],
         optimizer: &Optimizer,
     ) -> Result<(Builder, Vec<(TensorId, TensorId)>), PassError> {
-        let graph = pass!("specialise", specialise(&self.forward(model)?, model, inputs));
+        let graph = self.specialised(model, inputs)?;
         self.watcher.show(Stage::Specialised, &graph);
         let anchored = outputs_of_kind(&graph, &self.anchors, Anchored::Gradient);
         let span = tracing::debug_span!("differentiate");
@@ -173,6 +182,9 @@ impl Pipeline {
         graph = pass!("remove_dead", remove_dead(&graph));
         graph = pass!("fold_constants", fold_constants(&graph));
         graph = tidy(&graph)?;
+        if self.fuses {
+            graph = pass!("merge_sums", merge_sums(graph));
+        }
         graph = pass!("simplify_views", simplify_views(&graph));
         graph = tidy(&graph)?;
         graph = pass!("round", self.precision.round(graph));
@@ -181,6 +193,7 @@ impl Pipeline {
             graph = pass!("hoist_over_pool_grads", hoist_over_pool_grads(&graph));
             graph = pass!("sink_reshapes", sink_reshapes(&graph));
             graph = tidy(&graph)?;
+            graph = pass!("recompute", recompute(graph));
             graph = pass!("fuse", fuse(&graph));
         }
         graph = pass!("defer_updates", defer_updates(&graph));

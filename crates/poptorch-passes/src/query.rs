@@ -48,3 +48,9 @@ pub(crate) fn state_writers(graph: &Graph) -> Vec<bool> {
     }
     writes
 }
+
+/// For each node, whether it belongs to the forward pass; `None` unless the graph has a loss and updates state.
+pub(crate) fn forward_nodes(graph: &Graph) -> Option<Vec<bool>> {
+    let loss = graph.loss().filter(|_| graph.updates().len() > 0)?;
+    Some(graph.ancestors(graph.outputs().map(|(_, output)| output).chain([loss])))
+}

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 
-use poptorch_ir::{Graph, GraphError, Node, Rewriter};
+use poptorch_ir::{Graph, GraphError, Node, Rewriter, TensorId};
 use poptorch_primitive::Primitive;
 
 use crate::order::{Firmness, Precedence};
 use crate::query::{state_writers, storage, ty};
+
+/// The elements of a vector with one for each channel, at most.
+const SMALL: usize = 4096;
 
 /// Keeps the order of the nodes, but writes each state as early as is safe, so that its gradient is still in cache and
 /// is soon freed.
@@ -22,21 +25,31 @@ pub(crate) fn schedule(graph: &Graph) -> Result<Graph, GraphError> {
 
     // One more item stands for the point after which nothing faults.
     let (safe, mut precedence) = (nodes.len(), Precedence::new(nodes.len() + 1));
-    for (at, (_, node)) in nodes.iter().enumerate() {
+    let mut faulting = graph.faulting_nodes().peekable();
+    for (at, (id, node)) in nodes.iter().enumerate() {
         for &input in node.inputs() {
             precedence.add(graph.producer(input).index(), at, Firmness::Required);
             if let Some(&writer) = writers.get(&storage(graph, input)) {
                 precedence.add(at, writer, Firmness::Preferred);
             }
         }
-        if node.primitive().is_some_and(Primitive::can_fault) {
+        if faulting.next_if_eq(id).is_some() {
             precedence.add(at, safe, Firmness::Required);
         } else if writes_state[at] {
             precedence.add(safe, at, Firmness::Required);
         }
     }
 
-    let urgency: Vec<_> = nodes.iter().map(|(id, node)| urgency(graph, node, writes_state[id.index()])).collect();
+    let mut urgency: Vec<Urgency> = Vec::with_capacity(nodes.len());
+    for (id, node) in &nodes {
+        let is_on_weights = |&input: &TensorId| {
+            let source = storage(graph, input);
+            graph.state(source).is_some()
+                || graph.constant(source).is_some()
+                || urgency[graph.producer(source).index()] == Urgency::OnWeights
+        };
+        urgency.push(urgency_of(graph, node, writes_state[id.index()], node.inputs().iter().all(is_on_weights)));
+    }
     let mut rewriter = Rewriter::new(graph);
     let order = precedence.order(|at| urgency.get(at).copied().unwrap_or(Urgency::Source));
     order.into_iter().filter(|&at| at != safe).for_each(|at| rewriter.copy(nodes[at].0));
@@ -50,15 +63,18 @@ enum Urgency {
     /// Views and maps of scalars cost next to nothing, and a writer may be waiting for one.
     Trivial,
     Writer,
+    /// Small maps of weights alone, such as a batch norm's gain, would otherwise part the layers around them.
+    OnWeights,
     InTurn,
 }
 
-fn urgency(graph: &Graph, node: &Node, writes_state: bool) -> Urgency {
+fn urgency_of(graph: &Graph, node: &Node, writes_state: bool, is_on_weights: bool) -> Urgency {
     match node.primitive() {
         None => Urgency::Source,
         Some(_) if writes_state => Urgency::Writer,
         Some(Primitive::View(_)) => Urgency::Trivial,
         Some(Primitive::Map(_)) if ty(graph, node.outputs()[0]).shape.elements() == 1 => Urgency::Trivial,
+        Some(Primitive::Map(map)) if is_on_weights && map.shape.elements() <= SMALL => Urgency::OnWeights,
         Some(_) => Urgency::InTurn,
     }
 }

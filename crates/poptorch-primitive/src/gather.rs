@@ -7,7 +7,7 @@ use crate::computation::Rules;
 use crate::error::{check_axis, check_integer, check_rank, check_shape, exactly};
 use crate::expr::{add, check_number};
 use crate::region::moved;
-use crate::{Axis, Elements, Fault, PrimitiveError, Region};
+use crate::{Elements, Fault, PrimitiveError, Region};
 
 /// Takes the slices of the first input that a vector of indices names. Negative indices count from the end.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -80,10 +80,6 @@ impl Rules for ScatterAdd {
         Ok(vec![TensorType::new(updates.dtype, updates.shape.with(self.axis, self.size))])
     }
 
-    fn space(&self, operands: &[TensorType]) -> Vec<Axis> {
-        Axis::parallel_except(&operands[2].shape, self.axis)
-    }
-
     fn region(&self, operands: &[TensorType], operand: usize, block: &Region) -> Region {
         match operand {
             0 => block.with(self.axis, 0..operands[1].shape[0]),
@@ -96,7 +92,9 @@ impl Rules for ScatterAdd {
         block.for_each(|index| data.write(2, index, Scalar::Int(0)));
         self.region(operands, 0, block).try_for_each(|index| {
             let target = moved(index, self.axis, resolve(data.read(1, &[index[self.axis]]), self.size)?);
-            data.write(2, &target, add(data.read(2, &target), data.read(0, index)));
+            if block[self.axis].contains(&target[self.axis]) {
+                data.write(2, &target, add(data.read(2, &target), data.read(0, index)));
+            }
             Ok(())
         })
     }

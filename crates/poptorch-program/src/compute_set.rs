@@ -30,6 +30,8 @@ pub struct ComputeSet {
     computation: Computation,
     operands: Vec<Operand>,
     partition: Partition,
+    /// The blocks, if they are not the partition's.
+    overlapping: Option<Vec<Region>>,
 }
 
 /// One piece of a [`ComputeSet`].
@@ -50,7 +52,19 @@ impl ComputeSet {
         operands: Vec<Operand>,
         partition: Partition,
     ) -> Self {
-        Self { label: label.into(), computation, operands, partition }
+        Self { label: label.into(), computation, operands, partition, overlapping: None }
+    }
+
+    /// The same work in these `blocks`, which may overlap, as each computes all that one block of a later set reads.
+    ///
+    /// It must be in a [`Chain`](crate::Chain), outside which nothing uses its outputs.
+    pub fn overlapping(self, blocks: Vec<Region>) -> Self {
+        let whole = Partition::new(self.computation.space().iter().map(|axis| Cut::whole(axis.size)));
+        Self { partition: whole, overlapping: Some(blocks), ..self }
+    }
+
+    pub(crate) fn overlapping_blocks(&self) -> Option<&[Region]> {
+        self.overlapping.as_deref()
     }
 
     /// The layer that it came from, for messages and profiles.
@@ -85,12 +99,16 @@ impl ComputeSet {
 
     /// The number of blocks.
     pub fn blocks(&self) -> usize {
-        self.partition.blocks()
+        self.overlapping.as_ref().map_or_else(|| self.partition.blocks(), Vec::len)
     }
 
     /// A shape that no block exceeds.
     pub fn largest_block(&self) -> Shape {
-        self.partition.cuts().iter().map(Cut::longest).collect()
+        let longest = |(axis, cut): (usize, &Cut)| match &self.overlapping {
+            Some(blocks) => blocks.iter().map(|block| block[axis].len()).max().unwrap_or(0),
+            None => cut.longest(),
+        };
+        self.partition.cuts().iter().enumerate().map(longest).collect()
     }
 
     /// The number of partial results: 1 unless a reduced axis is cut.
@@ -101,6 +119,9 @@ impl ComputeSet {
 
     /// Block `number`, which must be below [`blocks`](Self::blocks).
     pub fn block(&self, number: usize) -> Block {
+        if let Some(blocks) = &self.overlapping {
+            return Block { region: blocks[number].clone(), output_shift: 0 };
+        }
         let (mut partial, mut weight) = (0, 1);
         let region = self.partition.block(number, |axis, part| {
             if self.computation.space()[axis].kind == AxisKind::Reduced {

@@ -22,6 +22,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod chain;
 mod compute_set;
 pub mod ipu;
 mod partition;
@@ -29,6 +30,7 @@ mod program;
 mod target;
 mod verify;
 
+pub use chain::Chain;
 pub use compute_set::{Block, ComputeSet, Operand};
 pub use partition::{Cut, Partition};
 /// What a program built by hand needs to describe work, so that it need not depend on that crate itself.

@@ -1,9 +1,9 @@
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use poptorch_tensor::{Tensor, TensorType};
 
-use crate::{ComputeSet, Operand, ProgramError};
+use crate::{Chain, ComputeSet, Operand, ProgramError};
 
 /// A variable in one [`Program`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -51,11 +51,13 @@ pub struct Variable {
 /// Variables, and the compute sets that a step runs one after another.
 ///
 /// Every program has been checked: operands lie inside their variables, nothing read-only is written, and no block
-/// touches what another block of its set writes. It prints one line for each compute set.
+/// touches what another block of its set writes. It prints one line for each compute set, which starts with `+` if that
+/// is chained to the one before.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     variables: Vec<Variable>,
     sets: Vec<ComputeSet>,
+    chains: Vec<(Range<usize>, Chain)>,
 }
 
 impl Program {
@@ -75,6 +77,11 @@ impl Program {
     /// The compute sets, in the order in which they run.
     pub fn sets(&self) -> &[ComputeSet] {
         &self.sets
+    }
+
+    /// The runs of sets that need no barrier between them, in order.
+    pub fn chains(&self) -> impl Iterator<Item = (Range<usize>, &Chain)> {
+        self.chains.iter().map(|(sets, chain)| (sets.clone(), chain))
     }
 
     /// For each variable, the first and last compute sets that use it, if any does.
@@ -116,11 +123,17 @@ impl Program {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.sets.iter().try_for_each(|set| {
+        self.sets.iter().enumerate().try_for_each(|(at, set)| {
+            let chain = self.chains.get(self.chains.partition_point(|(sets, _)| sets.end <= at));
+            let link = if chain.is_some_and(|(sets, _)| sets.start < at) { "+ " } else { "" };
             let parts: Vec<_> = set.partition().cuts().iter().map(|cut| cut.parts().to_string()).collect();
-            let cuts = if set.blocks() > 1 { format!(" in {}", parts.join("x")) } else { String::new() };
+            let cuts = match set.blocks() {
+                blocks if set.overlapping_blocks().is_some() => format!(" in {blocks} that overlap"),
+                1 => String::new(),
+                _ => format!(" in {}", parts.join("x")),
+            };
             let (outputs, inputs) = (self.describe(set.outputs()), self.describe(set.inputs()));
-            writeln!(f, "{outputs} = {} {inputs}{cuts}", set.computation().primitive().name())
+            writeln!(f, "{link}{outputs} = {} {inputs}{cuts}", set.computation().primitive().name())
         })
     }
 }
@@ -130,6 +143,7 @@ impl fmt::Display for Program {
 pub struct ProgramBuilder {
     variables: Vec<Variable>,
     sets: Vec<ComputeSet>,
+    chains: Vec<Range<usize>>,
 }
 
 impl ProgramBuilder {
@@ -139,14 +153,27 @@ impl ProgramBuilder {
         VariableId(self.variables.len() as u32 - 1)
     }
 
+    /// Whether `variable`, which it has declared, is scratch.
+    pub fn is_scratch(&self, variable: VariableId) -> bool {
+        self.variables.get(variable.index()).is_some_and(|variable| variable.storage == Storage::Scratch)
+    }
+
     /// Appends a compute set.
     pub fn push(&mut self, set: ComputeSet) {
         self.sets.push(set);
     }
 
+    /// Appends compute sets that make a [`Chain`]. If one faults, later ones may have run on some blocks.
+    pub fn push_chain(&mut self, sets: impl IntoIterator<Item = ComputeSet>) {
+        let first = self.sets.len();
+        self.sets.extend(sets);
+        self.chains.extend(Some(first..self.sets.len()).filter(|sets| sets.len() > 1));
+    }
+
     /// Checks the program.
     pub fn finish(self) -> Result<Program, ProgramError> {
         crate::verify::verify(&self.variables, &self.sets)?;
-        Ok(Program { variables: self.variables, sets: self.sets })
+        let program = Program { variables: self.variables, sets: self.sets, chains: Vec::new() };
+        Ok(Program { chains: crate::verify::chains(&program, self.chains)?, ..program })
     }
 }

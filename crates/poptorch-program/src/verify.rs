@@ -1,8 +1,10 @@
 //! The checks on which the engine's safety rests.
 
+use std::ops::Range;
+
 use poptorch_primitive::AxisKind;
 
-use crate::{ComputeSet, Storage, Variable};
+use crate::{Chain, ComputeSet, Program, Storage, Variable};
 
 /// Why a program is not valid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,6 +34,40 @@ pub(crate) fn verify(variables: &[Variable], sets: &[ComputeSet]) -> Result<(), 
     Ok(())
 }
 
+/// The proof for each run of `members` among the program's sets, each of which is valid.
+pub(crate) fn chains(
+    program: &Program,
+    members: Vec<Range<usize>>,
+) -> Result<Vec<(Range<usize>, Chain)>, ProgramError> {
+    let (sets, liveness) = (program.sets(), program.liveness());
+    let refusal = |set: usize, problem: &str| ProgramError::ComputeSet {
+        set,
+        label: sets[set].label().into(),
+        problem: problem.into(),
+    };
+    let (mut chains, mut is_local) = (Vec::new(), vec![false; liveness.len()]);
+    for members in members {
+        let mut chain = Chain::default();
+        if let Some(set) = members.clone().find(|&last| !chain.takes_last(&sets[members.start..=last])) {
+            return Err(refusal(
+                set,
+                "its blocks do not keep to those of the sets before it; leave it out of their chain",
+            ));
+        }
+        chain.retain(|variable| {
+            let live = liveness[variable.index()].iter().flat_map(|live| [live.start(), live.end()]);
+            program.variable(variable).storage == Storage::Scratch && { live }.all(|set| members.contains(set))
+        });
+        chain.locals().for_each(|(variable, _)| is_local[variable.index()] = true);
+        chains.push((members, chain));
+    }
+    let is_shared = |set: &ComputeSet| set.outputs().iter().any(|output| !is_local[output.variable.index()]);
+    match sets.iter().position(|set| set.overlapping_blocks().is_some() && is_shared(set)) {
+        Some(set) => Err(refusal(set, "its blocks overlap, so only later sets of its chain may use its outputs")),
+        None => Ok(chains),
+    }
+}
+
 fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(problem()) }
 }
@@ -48,6 +84,8 @@ fn check_partition(set: &ComputeSet) -> Result<(), String> {
     let (cuts, space) = (set.partition().cuts(), set.computation().space());
     let fits = cuts.len() == space.len() && cuts.iter().zip(space).all(|(cut, axis)| cut.size() == axis.size);
     require(fits, || format!("the partition must have one cut for each axis of {space:?}"))?;
+    let are_admitted = set.overlapping_blocks().unwrap_or_default().iter().all(|block| set.computation().admits(block));
+    require(are_admitted, || format!("its blocks must lie in {space:?}"))?;
     let cuts_whole = cuts.iter().zip(space).any(|(cut, axis)| axis.kind == AxisKind::Whole && cut.parts() > 1);
     require(!cuts_whole, || "the partition cuts an axis that must stay whole".into())?;
     require(set.partials() == 1 || set.computation().partial_reduction().is_some(), || {

@@ -17,6 +17,7 @@ mod dtype;
 mod error;
 mod scalar;
 mod shape;
+mod storage;
 mod tensor;
 mod view;
 

@@ -2,12 +2,8 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use crate::storage::Storage;
 use crate::{DType, Element, Scalar, Shape, TensorError, TensorType, TensorView, TensorViewMut};
-
-/// A cache line, so that no vector load of a tensor's start straddles two.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; 64]);
 
 /// A dense row-major tensor in host memory, aligned to 64 bytes.
 ///
@@ -16,7 +12,7 @@ struct Line([u8; 64]);
 pub struct Tensor {
     ty: TensorType,
     byte_count: usize,
-    lines: Arc<Vec<Line>>,
+    storage: Arc<Storage>,
 }
 
 impl Tensor {
@@ -57,17 +53,17 @@ impl Tensor {
     /// A tensor of zeros. Fails, rather than aborting, if the memory cannot be had.
     pub fn zeros(ty: TensorType) -> Result<Self, TensorError> {
         let byte_count = ty.bytes()?;
-        match bytemuck::allocation::try_zeroed_vec(byte_count.div_ceil(size_of::<Line>())) {
-            Ok(lines) => Ok(Self { ty, byte_count, lines: Arc::new(lines) }),
-            Err(()) => Err(TensorError::TooLarge { ty }),
+        match Storage::zeroed(byte_count) {
+            Some(storage) => Ok(Self { ty, byte_count, storage: Arc::new(storage) }),
+            None => Err(TensorError::TooLarge { ty }),
         }
     }
 
     /// A tensor of rank 0.
     pub fn scalar(dtype: DType, value: impl Into<Scalar>) -> Self {
-        let mut line = Line([0; 64]);
-        dtype.write(value.into(), &mut line.0[..dtype.size()]);
-        Self { ty: TensorType::new(dtype, []), byte_count: dtype.size(), lines: Arc::new(vec![line]) }
+        let mut storage = Storage::line();
+        dtype.write(value.into(), &mut storage.bytes_mut()[..dtype.size()]);
+        Self { ty: TensorType::new(dtype, []), byte_count: dtype.size(), storage: Arc::new(storage) }
     }
 
     /// The element type and shape.
@@ -87,7 +83,7 @@ impl Tensor {
 
     /// The elements' native-endian bytes.
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.lines)[..self.byte_count]
+        &self.storage.bytes()[..self.byte_count]
     }
 
     /// The bytes for writing, copied first if a clone shares them.
@@ -118,7 +114,7 @@ impl Tensor {
 
     /// Borrows the tensor for writing.
     pub fn view_mut(&mut self) -> TensorViewMut<'_> {
-        let bytes = bytemuck::cast_slice_mut(Arc::make_mut(&mut self.lines).as_mut_slice());
+        let bytes = Arc::make_mut(&mut self.storage).bytes_mut();
         TensorViewMut { dtype: self.ty.dtype, shape: &self.ty.shape, bytes: &mut bytes[..self.byte_count] }
     }
 

@@ -1,7 +1,9 @@
 //! Elementwise ops whose operands and results may differ in type.
 
+use poptorch_primitive::Span;
 use poptorch_primitive::{self as primitive, Term};
 use poptorch_tensor::DType;
+use poptorch_tensor::Shape;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};
@@ -41,6 +43,10 @@ pub(crate) struct Cast {
 }
 
 impl Rules for Cast {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        super::broadcast_parts(operands, wanted)
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x] = exactly(inputs)?;
         one(cast(cx, x, self.to))
@@ -100,6 +106,10 @@ fn repeated(base: &Term, count: u8) -> Term {
 }
 
 impl Rules for Pow {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        super::broadcast_parts(operands, wanted)
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [base, exponent] = exactly(inputs)?;
         let (dtype, small) = (cx.dtype(base), Self::small_exponent(cx, exponent));

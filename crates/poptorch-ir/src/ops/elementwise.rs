@@ -3,11 +3,11 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use poptorch_primitive::{BinaryOp, PrimitiveError, Term, UnaryOp};
-use poptorch_tensor::DType;
+use poptorch_primitive::{BinaryOp, PrimitiveError, Span, Term, UnaryOp};
+use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Expansion, Gradient, Kind, Rules};
+use super::{Backward, Expansion, Gradient, Kind, Rules, broadcast_parts};
 use crate::emit::{Emitter, exactly};
 use crate::{Builder, GraphError, TensorId};
 
@@ -51,6 +51,10 @@ macro_rules! elementwise {
                 )*};
                 self.check_fractions(cx.dtype(inputs[0]))?;
                 cx.map_terms(inputs, &[value])
+            }
+
+            fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+                broadcast_parts(operands, wanted)
             }
 
             #[allow(unused_variables, reason = "few gradients read every operand")]

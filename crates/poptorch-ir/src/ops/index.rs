@@ -164,7 +164,7 @@ impl Rules for Pad {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Gather {
-    axis: i64,
+    pub(crate) axis: i64,
 }
 
 impl Rules for Gather {

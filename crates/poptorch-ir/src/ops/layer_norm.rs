@@ -1,10 +1,10 @@
 //! Layer and RMS normalisation. Both work in `f32` at least, and round once.
 
-use poptorch_primitive::PrimitiveError;
-use poptorch_tensor::DType;
+use poptorch_primitive::{PrimitiveError, Span};
+use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Expansion, Gradient, Rules, one};
+use super::{Backward, Expansion, Gradient, Rules, broadcast_parts, one};
 use crate::emit::{Emitted, Emitter, axes_of, axis_of, counting_type, exactly};
 use crate::{Builder, GraphError, OpError, TensorId};
 
@@ -87,13 +87,16 @@ impl LayerNorm {
         };
         axes.sort_unstable();
         // The variance takes a second pass, because the mean of squares less the squared mean cancels badly.
-        let centred = match centre {
-            Centre::Mean => cx.mean(&axes, [x], |[x]| x).and_then(|mean| cx.map([x, mean], |[x, mean]| x - mean))?,
-            Centre::Zero => x,
+        let mean = (centre == Centre::Mean).then(|| cx.mean(&axes, [x], |[x]| x)).transpose()?;
+        let variance = match mean {
+            Some(mean) => cx.mean(&axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?,
+            None => cx.mean(&axes, [x], |[x]| &x * &x)?,
         };
-        let variance = cx.mean(&axes, [centred], |[x]| &x * &x)?;
         let inverse_deviation = cx.map([variance], |[variance]| 1.0 / (variance + self.epsilon).sqrt())?;
-        let normal = cx.map([centred, inverse_deviation], |[x, inverse]| x * inverse)?;
+        let normal = match mean {
+            Some(mean) => cx.map([x, mean, inverse_deviation], |[x, mean, inverse]| (x - mean) * inverse)?,
+            None => cx.map([x, inverse_deviation], |[x, inverse]| x * inverse)?,
+        };
         Ok(Normalised { normal, inverse_deviation, axes, scale: wide.get(1).copied(), bias: wide.get(2).copied() })
     }
 
@@ -110,21 +113,31 @@ impl LayerNorm {
     fn input_gradient(&self, cx: &mut Emitter, centre: Centre, at: &Backward) -> Emitted {
         let Normalised { normal, inverse_deviation, axes, scale, .. } = self.normalise(cx, centre, at.inputs)?;
         let (dy, shape) = (cast(cx, at.dy, cx.dtype(normal))?, cx.shape(at.x()));
-        let wide = match (at.input, scale) {
-            (0, Some(scale)) => cx.map([dy, scale], |[dy, scale]| dy * scale)?,
-            (1, _) => cx.map([dy, normal], |[dy, normal]| dy * normal)?,
-            _ => dy,
-        };
-        let mut gradient = cx.sum_to(wide, &shape)?;
-        if at.input == 0 {
-            let tilt = cx.mean(&axes, [gradient, normal], |[dy, normal]| dy * normal)?;
-            if centre == Centre::Mean {
-                let shift = cx.mean(&axes, [gradient], |[dy]| dy)?;
-                gradient = cx.map([gradient, shift], |[dy, shift]| dy - shift)?;
+        let gradient = match at.input {
+            0 => {
+                // Each reader multiplies by the scale for itself, which is cheaper than storing that product.
+                let ty = cx.ty(normal).clone();
+                let (dy, scale) = match scale {
+                    Some(scale) if cx.shape(dy) == shape => (dy, scale),
+                    Some(scale) => {
+                        let wide = cx.map([dy, scale], |[dy, scale]| dy * scale)?;
+                        (cx.sum_to(wide, &shape)?, cx.full(&ty, 1.0)?)
+                    }
+                    None => (dy, cx.full(&ty, 1.0)?),
+                };
+                let tilt = cx.mean(&axes, [dy, scale, normal], |[dy, scale, normal]| dy * scale * normal)?;
+                let shift = match centre {
+                    Centre::Mean => cx.mean(&axes, [dy, scale], |[dy, scale]| dy * scale)?,
+                    Centre::Zero => cx.full(&ty, 0.0)?,
+                };
+                let operands = [dy, scale, shift, normal, tilt, inverse_deviation];
+                cx.map(operands, |[dy, scale, shift, normal, tilt, inverse]| {
+                    (dy * scale - shift - normal * tilt) * inverse
+                })?
             }
-            let operands = [gradient, normal, tilt, inverse_deviation];
-            gradient = cx.map(operands, |[dy, normal, tilt, inverse]| (dy - normal * tilt) * inverse)?;
-        }
+            1 => cx.sum_of_to([dy, normal], |[dy, normal]| dy * normal, &shape)?,
+            _ => cx.sum_to(dy, &shape)?,
+        };
         cast(cx, gradient, cx.dtype(at.x()))
     }
 }
@@ -150,6 +163,12 @@ fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
 }
 
 impl Rules for LayerNorm {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        let Axes::From(first) = self.axes else { return None };
+        let (first, whole) = (axis_of(first, operands[0].rank()).ok()?, Span::whole(operands[0]));
+        (wanted.len() == whole.len() && wanted[first..] == whole[first..]).then(|| broadcast_parts(operands, wanted))?
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         one(self.output(cx, Centre::Mean, inputs))
     }
@@ -164,6 +183,10 @@ impl Rules for LayerNorm {
 pub(crate) struct RmsNorm(LayerNorm);
 
 impl Rules for RmsNorm {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        self.0.needs(operands, wanted)
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         one(self.0.output(cx, Centre::Zero, inputs))
     }

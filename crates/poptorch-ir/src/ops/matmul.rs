@@ -1,10 +1,10 @@
 //! Matrix products.
 
-use poptorch_primitive::{Contraction, Expr, PrimitiveError, Product};
+use poptorch_primitive::{Contraction, Expr, PrimitiveError, Product, Span};
 use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Expansion, Gradient, Rules, one};
+use super::{Backward, Expansion, Gradient, Rules, broadcast_part, one};
 use crate::emit::{Emitted, Emitter, broadcast_shapes, exactly, two_or_three};
 use crate::{Builder, GraphError, OpError, TensorId};
 
@@ -36,6 +36,15 @@ fn flip(cx: &mut Emitter, matrices: TensorId) -> Emitted {
 fn product_gradient(cx: &mut Emitter, [a, b]: [TensorId; 2], input: usize, dy: TensorId) -> Emitted {
     let (left, right) = if input == 0 { (dy, flip(cx, b)?) } else { (flip(cx, a)?, dy) };
     contract(cx, Product::Matmul, left, right)
+}
+
+/// The rows of `a` and the columns of `b` that make the `wanted` part of their product.
+fn factor_parts([a, b]: [&Shape; 2], wanted: &[Span]) -> [Vec<Span>; 2] {
+    [(a, 1), (b, 2)].map(|(factor, from_end)| {
+        let (mut part, depth) = (broadcast_part(factor, wanted), factor.rank() - from_end);
+        part[depth] = Span::new(0, factor[depth], 1);
+        part
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +93,11 @@ impl Stacks {
 }
 
 impl Rules for Matmul {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        let [a, b] = *operands else { return None };
+        (a.rank().min(b.rank()) >= 2).then(|| factor_parts([a, b], wanted).into())
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [a, b] = exactly(inputs)?;
         let stacks = Stacks::new(&cx.shape(a), &cx.shape(b))?;
@@ -157,6 +171,14 @@ fn scaled(cx: &mut Emitter, x: TensorId, factor: f64) -> Emitted {
 }
 
 impl Rules for Gemm {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        let oriented =
+            |at: usize| operands[at].iter().copied().cycle().skip(self.transposed[at].into()).take(2).collect();
+        let mut parts = factor_parts([&oriented(0), &oriented(1)], wanted);
+        parts.iter_mut().zip(self.transposed).for_each(|(part, is_flipped)| part.rotate_left(is_flipped.into()));
+        Some(parts.into_iter().chain(operands.get(2).map(|c| broadcast_part(c, wanted))).collect())
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let (a, b, c) = two_or_three(inputs)?;
         let (a, b) = (self.oriented(cx, 0, a)?, self.oriented(cx, 1, b)?);

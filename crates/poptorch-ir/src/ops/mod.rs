@@ -34,7 +34,8 @@ mod unfold;
 mod view;
 mod weighted_loss;
 
-use poptorch_tensor::TensorType;
+use poptorch_primitive::Span;
+use poptorch_tensor::{Shape, TensorType};
 use serde::{Deserialize, Serialize};
 
 pub use attention::{Attention, ScoreStage};
@@ -203,6 +204,11 @@ pub(crate) trait Rules {
     /// The gradient for one float input. Work that several inputs share is merged later, as a common subexpression.
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient;
 
+    /// The part of each operand from which the op itself computes the `wanted` part of its one output, if there is one.
+    fn needs(&self, _operands: &[&Shape], _wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        None
+    }
+
     fn is_composite() -> bool
     where
         Self: Sized,
@@ -278,6 +284,17 @@ impl Graph {
         }
         Ok((apart, operands))
     }
+}
+
+/// The part of an operand of `shape` that is broadcast to the `wanted` part of a result.
+pub(crate) fn broadcast_part(shape: &[usize], wanted: &[Span]) -> Vec<Span> {
+    let aligned = shape.iter().zip(&wanted[wanted.len() - shape.len()..]);
+    aligned.map(|(&size, &span)| if size == 1 { Span::new(0, 1, 1) } else { span }).collect()
+}
+
+/// What an op that works element by element [needs](Rules::needs).
+pub(crate) fn broadcast_parts(operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+    Some(operands.iter().map(|shape| broadcast_part(shape, wanted)).collect())
 }
 
 pub(crate) fn one(output: Result<TensorId, OpError>) -> Expansion {

@@ -140,7 +140,15 @@ impl Normaliser {
 impl Rules for BatchNorm {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x, scale, bias, mean, variance] = operands(cx, inputs)?;
-        let y = self.normaliser(cx, x, mean, variance)?.output(cx, scale, bias)?;
+        // As in PyTorch, fixed statistics go into one factor and one term for each channel.
+        let gain = self.normaliser(cx, x, mean, variance)?.gain(cx, scale)?;
+        let y = match cx.dtype(x) {
+            DType::F32 => {
+                let shift = cx.map([bias, mean, gain], |[bias, mean, gain]| bias - mean * gain)?;
+                cx.map([x, gain, shift], |[x, gain, shift]| x * gain + shift)?
+            }
+            _ => cx.map([x, mean, gain, bias], |[x, mean, gain, bias]| (x - mean) * gain + bias)?,
+        };
         one(cast(cx, y, cx.dtype(inputs[0])))
     }
 

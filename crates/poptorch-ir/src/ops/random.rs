@@ -208,8 +208,12 @@ pub(crate) struct Dropout {
 }
 
 impl Dropout {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.when == When::Training || self.ratio == 0.0
+    }
+
     fn mask(&self, cx: &mut Emitter, x: TensorId, state: TensorId) -> Emitted {
-        if self.when == When::Training || self.ratio == 0.0 {
+        if self.is_idle() {
             return Ok(x);
         }
         let unit = cx.single(primitive::Random::new(cx.shape(x), Distribution::Uniform, self.key), &[state])?;

@@ -1,4 +1,5 @@
-use poptorch_primitive::{self as primitive, Reduction, SoftmaxKind};
+use poptorch_primitive::{self as primitive, Reduction, SoftmaxKind, Span};
+use poptorch_tensor::Shape;
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules};
@@ -25,6 +26,11 @@ pub(crate) struct Softmax {
 }
 
 impl Rules for Softmax {
+    fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        let axis = axis_of(self.axis, wanted.len()).ok()?;
+        (wanted[axis] == Span::whole(operands[0])[axis]).then(|| vec![wanted.to_vec()])
+    }
+
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x] = exactly(inputs)?;
         cx.primitive(primitive::Softmax::new(self.kind, axis_of(self.axis, cx.shape(x).rank())?), &[x])

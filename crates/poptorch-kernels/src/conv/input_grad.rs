@@ -100,7 +100,7 @@ impl ConvKernel {
                 };
                 let rows = [(0, block[0].len(), 1)].into_iter().chain(rows);
                 let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-                self.multiply(simd, (left, strides[1]), right, &mut epilogue, scratch);
+                self.multiply(simd, (left, strides[1]), (right, None), &mut epilogue, scratch);
             }
         });
     }

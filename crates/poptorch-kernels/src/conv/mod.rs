@@ -3,6 +3,7 @@
 //! The left factor is the image itself: a window's start plus a tap's offset addresses it, so no im2col buffer exists.
 //! If each group has one channel and one filter, all the groups are one channelwise product.
 
+mod depthwise;
 mod image;
 mod input_grad;
 pub(crate) mod winograd;
@@ -15,10 +16,11 @@ use smallvec::SmallVec;
 
 use crate::Scratch;
 use crate::call::Call;
-use crate::gemm::{Epilogue, Factor, Gemm, channelwise};
+use crate::gemm::{Epilogue, Factor, Gemm, Packed, channelwise};
 use crate::lanes::{Machine, Routine};
 use crate::nest::{MAX_RANK, Offsets};
 use crate::simd::Simd;
+pub(crate) use depthwise::DepthwiseKernel;
 use image::{Image, Padder};
 
 /// One entry for each axis.
@@ -105,14 +107,14 @@ impl ConvKernel {
         &self,
         simd: S,
         left: (Factor, isize),
-        right: Factor,
+        right: (Factor, Option<Packed>),
         epilogue: &mut Epilogue,
         scratch: Scratch,
     ) {
         // SAFETY: promised by the caller.
         unsafe {
             match self.is_depthwise {
-                true => channelwise::multiply(simd, left, right, epilogue, scratch),
+                true => channelwise::multiply(simd, left, right.0, epilogue, scratch),
                 false => self.gemm.multiply(simd, left.0, right, epilogue, scratch),
             }
         }
@@ -138,7 +140,7 @@ impl ConvKernel {
             };
             let mut scratch = call.scratch;
             let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-            self.multiply(simd, (windows, apart), right, &mut epilogue, scratch);
+            self.multiply(simd, (windows, apart), (right, call.packed_from(filters.start, 0)), &mut epilogue, scratch);
         }
     }
 
@@ -163,7 +165,13 @@ impl ConvKernel {
             let mut scratch = call.scratch;
             let mut epilogue =
                 Epilogue::new::<S>(&self.epilogue, &call, &[filters.start, block[1].start], rows, 0, &mut scratch);
-            self.multiply(simd, (Factor { start, outer: taps, depth: sites }, apart), right, &mut epilogue, scratch);
+            self.multiply(
+                simd,
+                (Factor { start, outer: taps, depth: sites }, apart),
+                (right, None),
+                &mut epilogue,
+                scratch,
+            );
         }
     }
 

@@ -6,7 +6,7 @@ use poptorch_primitive::Contraction;
 use poptorch_tensor::DType;
 
 use super::ahead::Ahead;
-use super::pack::PACKED_ROWS;
+use super::pack::{PACKED_ROWS, PANEL_GAP};
 use super::{Factor, parts};
 use crate::cpu::TILE_ROWS;
 use crate::simd::MAX_LANES;
@@ -32,6 +32,7 @@ pub(crate) struct Gemm {
     tile_columns: usize,
     /// The 16-bit type to which sums are rounded after each stretch.
     partials: Option<DType>,
+    skips_zeros: bool,
 }
 
 /// The cuts of one product.
@@ -47,8 +48,20 @@ pub(super) struct Blocking {
     pub(super) pitch: usize,
     pub(super) packs_left: bool,
     pub(super) fetches_right: bool,
+    /// Whether the left factor stays in the cache from one group of columns to the next.
+    keeps_left: bool,
     pub(super) fetches_sums: bool,
+    pub(super) skips_zeros: bool,
     pub(super) partials: Option<DType>,
+}
+
+/// How finished sums reach the outputs.
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    InRegisters,
+    InStrips,
+    /// In strips that are stored down their rows.
+    Crosswise,
 }
 
 /// The part of a product that is computed with one packing of the right factor.
@@ -62,8 +75,18 @@ impl Gemm {
     pub(crate) fn new(cpu: &Cpu, partials: Option<DType>) -> Option<Self> {
         // Never less than lets a short stretch fill a tile, even when the room is halved.
         let (tile_columns, half_cache) = (cpu.tile().1, cpu.cache_bytes() / 2 / size_of::<f32>());
-        let gemm = Self { packed_values: half_cache.max(2 * SHORT_STRETCH * tile_columns), tile_columns, partials };
+        let gemm = Self {
+            packed_values: half_cache.max(2 * SHORT_STRETCH * tile_columns),
+            tile_columns,
+            partials,
+            skips_zeros: false,
+        };
         matches!(partials, None | Some(DType::F16 | DType::BF16)).then_some(gemm)
+    }
+
+    /// Looks for [runs of zeros](super::zeros) in the left factor.
+    pub(crate) fn skipping_zeros(self) -> Self {
+        Self { skips_zeros: true, ..self }
     }
 
     pub(crate) fn rounds_partial_sums(&self) -> bool {
@@ -75,35 +98,45 @@ impl Gemm {
         let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));
         let band = if depth > SHORT_STRETCH || self.partials.is_some() { BAND_ROWS } else { PACKED_ROWS };
         let sums = band.min(rows.saturating_add(TILE_ROWS)) * pitch(wide);
-        let floats = [PACKED_ROWS * deep, self.packed_values.min(wide * deep), sums].map(Scratch::bytes_of::<f32>);
-        let lists = [rows, columns, depth, depth, deep].map(Scratch::bytes_of::<isize>);
+        let floats = [PACKED_ROWS * (deep + PANEL_GAP), self.packed_values.min(wide * deep) + wide * PANEL_GAP, sums]
+            .map(Scratch::bytes_of::<f32>);
+        let lists = [rows, columns, depth, depth, deep, PACKED_ROWS].map(Scratch::bytes_of::<isize>);
         floats.into_iter().chain(lists).sum::<usize>() + Ahead::scratch_bytes()
     }
 
-    pub(super) fn blocking(&self, left: &Factor, right: &Factor, is_crosswise: bool) -> Blocking {
+    pub(super) fn blocking(&self, left: &Factor, right: &Factor, ending: Ending, is_packed: bool) -> Blocking {
         let ([rows, columns, depth], tile) =
             ([left.outer.len(), right.outer.len(), left.depth.len()], self.tile_columns);
         // A transposed left factor has a cache line, often in the same set, for each step of the depth.
         let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
         // Packing waits on memory unless the next group is fetched early, which needs room.
-        let fetches_right = rows <= FEW_ROWS && columns * depth > self.packed_values;
+        let fetches_right = rows <= FEW_ROWS && columns * depth > self.packed_values / if is_packed { 2 } else { 1 };
         let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
-        let is_short = packs_left || (fetches_right && right.outer.step == Some(1));
+        let is_short = packs_left || (fetches_right && !is_packed && right.outer.step == Some(1));
         let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
         let longest = if self.partials.is_some() { Contraction::PARTIAL_TERMS } else { longest };
         let stretch = even_part(depth, longest.min(room / tile / MAX_LANES * MAX_LANES), MAX_LANES).min(depth).max(1);
         let group = even_part(columns, (room / stretch).min(MAX_COLUMNS) / tile * tile, tile);
         let pitch = pitch(group.min(columns));
-        let fitting = [48, 24, 12].into_iter().find(|rows| rows * pitch <= STRIP_SUMS).unwrap_or(TILE_ROWS);
+        let fitting =
+            |width: usize| [48, 24, 12].into_iter().find(|rows| rows * width <= STRIP_SUMS).unwrap_or(TILE_ROWS);
+        let strip = match ending {
+            // The next strip's rows are prefetched, and should not crowd the right factor out.
+            Ending::InRegisters => fitting(stretch / 4),
+            Ending::InStrips => fitting(pitch),
+            Ending::Crosswise => PACKED_ROWS,
+        };
         Blocking {
             sizes: [rows, columns, depth],
             stretch,
             group,
-            strip: if is_crosswise { PACKED_ROWS } else { fitting },
+            strip,
             pitch,
             packs_left,
             fetches_right,
+            keeps_left: rows * depth <= self.packed_values,
             fetches_sums: stretch < depth && rows * pitch > self.packed_values / 2,
+            skips_zeros: self.skips_zeros,
             partials: self.partials,
         }
     }
@@ -115,10 +148,14 @@ impl Blocking {
         self.stretch < self.sizes[2]
     }
 
+    pub(super) fn fetches_left(&self, pass: &Pass) -> bool {
+        !self.keeps_left || pass.columns.start == 0
+    }
+
     /// The values in the packed left factor, the packed right factor and the sums.
     pub(super) fn buffers(&self) -> [usize; 3] {
         let sum_rows = if self.is_deep() { BAND_ROWS } else { self.strip }.min(self.sizes[0] + TILE_ROWS);
-        [PACKED_ROWS * self.stretch, self.group * self.stretch, sum_rows * self.pitch]
+        [PACKED_ROWS * (self.stretch + PANEL_GAP), self.group * (self.stretch + PANEL_GAP), sum_rows * self.pitch]
     }
 
     /// A product with no depth still has one pass, which stores its zeros.
@@ -164,15 +201,16 @@ mod tests {
         for (tile_columns, packed_values) in
             [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
         {
-            let gemm = Gemm { packed_values, tile_columns, partials: None };
+            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false };
             for (rows, columns, depth) in
                 sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
             {
-                for case in 0..16 {
-                    let gemm = Gemm { partials: (case >= 8).then_some(DType::F16), ..gemm };
+                for case in 0..48 {
+                    let gemm = Gemm { partials: (case & 4 != 0).then_some(DType::F16), ..gemm };
                     let steps = |bit: usize| if case >> bit & 1 == 0 { [1, 9] } else { [9, 1] };
-                    let blocking =
-                        gemm.blocking(&factor(rows, depth, steps(0)), &factor(columns, depth, steps(1)), case & 4 != 0);
+                    let ending = [Ending::InRegisters, Ending::InStrips, Ending::Crosswise][case / 16];
+                    let (left, right) = (factor(rows, depth, steps(0)), factor(columns, depth, steps(1)));
+                    let blocking = gemm.blocking(&left, &right, ending, case & 8 != 0);
                     let lists = [rows, columns, depth, depth, blocking.stretch].map(Scratch::bytes_of::<isize>);
                     let taken: usize = blocking.buffers().map(Scratch::bytes_of::<f32>).into_iter().chain(lists).sum();
                     let announced = gemm.scratch_bytes(rows, columns, depth) - Ahead::scratch_bytes();

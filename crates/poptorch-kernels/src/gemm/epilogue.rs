@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::ahead::Ahead;
+use super::finish::{Finish, Matrix};
 use crate::Scratch;
 use crate::call::Call;
 use crate::lanes::{Loop, Machine, Plane, Routine};
@@ -45,6 +46,15 @@ impl<'a> Epilogue<'a> {
             machine: Machine::new::<S>(routine, scratch),
             shape: Matrices { corners, outer_rows, inner_rows, columns },
         }
+    }
+
+    /// The same work for tiles in registers, if it is simple enough and the rows are evenly spaced.
+    pub(crate) fn in_registers(&self) -> Option<Finish> {
+        let (routine, Matrices { corners, outer_rows, inner_rows, columns }) = (self.machine.routine(), &self.shape);
+        let matrix =
+            |at: usize| Matrix { start: corners[at].cast(), down: inner_rows.strides[at], across: columns.strides[at] };
+        let links = routine.as_chain().filter(|_| outer_rows.levels().is_empty())?;
+        Finish::new(links, matrix, matrix(routine.dtypes().len() - 1))
     }
 
     /// Whether the outputs are stored down the rows, so that sums are best handed over in tall strips.

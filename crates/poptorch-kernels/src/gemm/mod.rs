@@ -2,7 +2,8 @@
 //!
 //! Both factors are addressed through lists of offsets, so a convolution reads its input where it lies, with no im2col
 //! buffer. A group of the right factor's columns is packed to fit the second-level cache; strips of the left factor's
-//! rows pass over it, and each strip goes through the epilogue while it is still in the first.
+//! rows pass over it. A simple epilogue runs on each tile in its registers, and any other on a strip that is still in
+//! the first.
 //!
 //! Every sum is one chain of multiply-adds in the order of the depth, however the work is cut.
 
@@ -10,8 +11,10 @@ mod ahead;
 mod blocking;
 pub(crate) mod channelwise;
 mod epilogue;
+mod finish;
 mod pack;
 mod tile;
+mod zeros;
 
 use std::ops::Range;
 
@@ -19,11 +22,13 @@ use poptorch_tensor::DType;
 
 pub(crate) use ahead::Ahead;
 use ahead::Share;
-use blocking::{Blocking, Pass};
+use blocking::{Blocking, Ending, Pass};
 pub(crate) use blocking::{Gemm, even_part};
 pub(crate) use epilogue::Epilogue;
+pub(crate) use finish::{Finish, Spot};
+pub(crate) use pack::Packed;
 use pack::{PACKED_ROWS, Panels};
-pub(crate) use tile::Tile;
+pub(crate) use tile::Tiles;
 
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::nest::Offsets;
@@ -49,27 +54,33 @@ impl Gemm {
     /// Multiplies `left` by `right`, whose `outer` offsets are evenly spaced, and passes the sums through `epilogue`.
     ///
     /// # Safety
-    /// Both factors are valid to read, and the epilogue's operands as it requires. `scratch` holds what is left of
+    /// Both factors are valid to read, as is the right one if it is `packed` already, and the epilogue's operands as it requires. `scratch` holds what is left of
     /// [`scratch_bytes`](Self::scratch_bytes) after the factors' lists.
     pub(crate) unsafe fn multiply<S: Simd>(
         &self,
         simd: S,
         left: Factor,
-        right: Factor,
+        (right, packed): (Factor, Option<Packed>),
         epilogue: &mut Epilogue,
         mut scratch: Scratch,
     ) {
         if left.outer.len() == 0 || right.outer.len() == 0 {
             return;
         }
-        let blocking = self.blocking(&left, &right, epilogue.is_crosswise());
+        let finish = epilogue.in_registers().filter(|_| !self.rounds_partial_sums());
+        let ending = match finish {
+            Some(_) => Ending::InRegisters,
+            None if epilogue.is_crosswise() => Ending::Crosswise,
+            None => Ending::InStrips,
+        };
+        let (blocking, finish) = (self.blocking(&left, &right, ending, packed.is_some()), finish.as_ref());
         let [packed_left, packed_right, sums] = blocking.buffers().map(|floats| scratch.take::<f32>(floats));
         let packed_steps = if blocking.packs_left { blocking.stretch } else { 0 };
         // SAFETY: promised by the caller.
         unsafe {
-            let packed_depth = Offsets::new([(packed_steps, TILE_ROWS as isize)], &mut scratch);
+            let packed_left = pack::room_for_left(packed_left, packed_steps, &mut scratch);
             let ahead = Ahead::new(&mut scratch);
-            let mut product = Product { left, right, blocking, packed_left, packed_depth, packed_right, sums, ahead };
+            let mut product = Product { left, right, packed, blocking, packed_left, finish, packed_right, sums, ahead };
             let mut passes = blocking.passes().peekable();
             while let Some(pass) = passes.next() {
                 product.run(simd, &pass, passes.peek(), epilogue);
@@ -82,9 +93,10 @@ impl Gemm {
 struct Product<'a> {
     left: Factor<'a>,
     right: Factor<'a>,
+    packed: Option<Packed>,
     blocking: Blocking,
-    packed_left: *mut f32,
-    packed_depth: Offsets<'a>,
+    packed_left: Factor<'a>,
+    finish: Option<&'a Finish>,
     packed_right: *mut f32,
     sums: *mut f32,
     ahead: Ahead<'a>,
@@ -95,30 +107,41 @@ impl Product<'_> {
         let (Pass { rows, columns, depth }, blocking) = (pass, self.blocking);
         // SAFETY: a pass lies inside the factors, and the buffers were sized by the same blocking.
         unsafe {
-            let panels =
-                Panels::new(simd, self.right.slice(columns.clone(), depth.clone()), rows.len(), self.packed_right);
+            let panels = match self.packed {
+                Some(packed) => packed.panels::<S>(columns, depth.start),
+                None => {
+                    Panels::new(simd, self.right.slice(columns.clone(), depth.clone()), rows.len(), self.packed_right)
+                }
+            };
             for group in parts(rows.clone(), PACKED_ROWS) {
                 let mut left = self.left.slice(group.clone(), depth.clone());
                 if blocking.packs_left {
-                    left = pack::left(left, self.packed_depth, self.packed_left);
+                    left = pack::left(simd, left, self.packed_left);
                 }
                 for strip in parts(group.clone(), blocking.strip) {
                     let sums =
                         self.sums.add(if blocking.is_deep() { (strip.start - rows.start) * blocking.pitch } else { 0 });
                     let finishes = depth.end == self.left.depth.len();
-                    if finishes {
+                    let finish = self.finish.filter(|_| finishes);
+                    if finishes && finish.is_none() {
                         epilogue.look_ahead(strip.clone(), columns.clone(), &mut self.ahead);
                     }
-                    self.look_ahead(pass, next, &group, &strip, sums);
+                    self.look_ahead::<S>(pass, next, &group, &strip, sums);
                     let within = strip.start - group.start..strip.end - group.start;
-                    self.multiply_strip(simd, &left, within, &panels, sums, depth.start > 0);
+                    let spotted = finish.map(|finish| (finish, [strip.start, columns.start]));
+                    self.multiply_strip(simd, (&left, within), &panels, (sums, depth.start > 0), spotted);
                     if let Some(partials) = blocking.partials {
                         let rows = (0..strip.len())
                             .map(|row| std::slice::from_raw_parts_mut(sums.add(row * blocking.pitch), columns.len()));
                         rows.for_each(|row| round(simd, partials, row));
                     }
-                    if finishes {
-                        epilogue.finish(simd, strip, columns.clone(), sums, blocking.pitch);
+                    let done = match finish {
+                        Some(_) if columns.len().is_multiple_of(S::LANES) => columns.len(),
+                        Some(_) => columns.len() - columns.len() % (tile_vectors(S::LANES) * S::LANES),
+                        None => 0,
+                    };
+                    if finishes && done < columns.len() {
+                        epilogue.finish(simd, strip, columns.start + done..columns.end, sums.add(done), blocking.pitch);
                     }
                 }
             }
@@ -126,7 +149,7 @@ impl Product<'_> {
     }
 
     /// Asks for this strip's share of the rows and the columns that come next.
-    fn look_ahead(
+    fn look_ahead<S: Simd>(
         &mut self,
         pass: &Pass,
         next: Option<&Pass>,
@@ -144,7 +167,9 @@ impl Product<'_> {
             false => (strip.end, blocking.strip, Share::ALL),
         };
         let coming = if end < pass.rows.end { Some((end, pass)) } else { next.map(|next| (next.rows.start, next)) };
-        if let Some((first, pass)) = coming.filter(|_| self.left.outer.step.is_some()) {
+        if let Some((first, pass)) =
+            coming.filter(|(_, pass)| self.left.outer.step.is_some() && blocking.fetches_left(pass))
+        {
             self.ahead.factor(self.left.slice(first..pass.rows.end.min(first + count), pass.depth.clone()), share);
         }
         if blocking.fetches_sums && strip.end < pass.rows.end {
@@ -152,53 +177,74 @@ impl Product<'_> {
             self.ahead.run(sums.wrapping_add(floats), floats * size_of::<f32>());
         }
         if let Some(next) = next.filter(|_| blocking.fetches_right) {
-            self.ahead.factor(self.right.slice(next.columns.clone(), next.depth.clone()), share_of(&pass.rows));
-        }
-    }
-
-    unsafe fn multiply_strip<S: Simd>(
-        &mut self,
-        simd: S,
-        left: &Factor,
-        rows: Range<usize>,
-        panels: &Panels,
-        sums: *mut f32,
-        continues: bool,
-    ) {
-        let (tile_columns, pitch) = (tile_vectors(S::LANES) * S::LANES, self.blocking.pitch);
-        let (lines, tiles) =
-            (self.ahead.drain(), rows.len().div_ceil(TILE_ROWS) * panels.columns.div_ceil(tile_columns));
-        let each = lines.len().div_ceil(tiles).max(1);
-        let (mut lines, interval) = (lines.chunks(each), (left.depth.len() / 4 / each).max(1));
-        for tile_rows in parts(rows.clone(), TILE_ROWS) {
-            // A short tile repeats its last row.
-            let row = |number: usize| match (tile_rows.start + number).min(tile_rows.end - 1) {
-                row if self.blocking.packs_left => {
-                    left.start.wrapping_add(tile_rows.start * left.depth.len() + row - tile_rows.start)
-                }
-                row => left.start.wrapping_offset(left.outer.list[row]),
-            };
-            let left_rows = std::array::from_fn(row);
-            for (number, columns) in parts(0..panels.columns, tile_columns).enumerate() {
-                let (right, right_step) = panels.panel(number, columns.len().next_multiple_of(S::LANES));
-                let sums = sums.wrapping_add((tile_rows.start - rows.start) * pitch + columns.start);
-                let ahead = lines.next().unwrap_or_default();
-                let tile = Tile {
-                    left: left_rows,
-                    depth: left.depth.list,
-                    right,
-                    right_step,
-                    sums,
-                    pitch,
-                    continues,
-                    ahead,
-                    interval,
-                };
-                // SAFETY: the tile lies in the strip, whose sums are padded to whole vectors and an even number of rows.
-                unsafe { tile.multiply(simd, tile_rows.len(), columns.len().div_ceil(S::LANES)) };
+            let share = share_of(&pass.rows);
+            match self.packed {
+                Some(packed) => packed.look_ahead::<S>(&next.columns, &next.depth, share, &mut self.ahead),
+                None => self.ahead.factor(self.right.slice(next.columns.clone(), next.depth.clone()), share),
             }
         }
     }
+
+    /// Multiplies the `rows` of `left`. With a `finish`, that takes the sums of all whole vectors.
+    unsafe fn multiply_strip<S: Simd>(
+        &mut self,
+        simd: S,
+        (left, rows): (&Factor, Range<usize>),
+        panels: &Panels,
+        (sums, continues): (*mut f32, bool),
+        finish: Option<(&Finish, [usize; 2])>,
+    ) {
+        let (width, pitch) = (tile_vectors(S::LANES) * S::LANES, self.blocking.pitch);
+        let (whole, rest) = (panels.columns / width, panels.columns % width);
+        let tiles = rows.len().div_ceil(TILE_ROWS) * panels.columns.div_ceil(width);
+        let mut ahead = self.ahead.drain(tiles, left.depth.len());
+        for tile in tile_rows(rows.clone()) {
+            // A short tile repeats its last row.
+            let row =
+                |number: usize| left.start.wrapping_offset(left.outer.list[(tile.start + number).min(tile.end - 1)]);
+            let (starts, down) = (std::array::from_fn(row), tile.start - rows.start);
+            // SAFETY: the rows lie in the left factor, and the panels are as deep.
+            let useful =
+                self.blocking.skips_zeros.then(|| unsafe { zeros::useful_steps(simd, &starts, left.depth, panels) });
+            let steps = useful.unwrap_or(0..left.depth.len());
+            for (first, count, columns) in [(0, whole, width), (whole, 1, rest)] {
+                if count * columns == 0 {
+                    continue;
+                }
+                let (right, right_step) = panels.panel(first, columns.next_multiple_of(S::LANES));
+                let spot = |[row, column]: [usize; 2]| Spot {
+                    row: row + down,
+                    column: column + first * width,
+                    rows: tile.len(),
+                };
+                let tiles = Tiles {
+                    left: starts,
+                    depth: &left.depth.list[steps.clone()],
+                    right: right.wrapping_offset(steps.start as isize * right_step),
+                    right_step,
+                    sums: sums.wrapping_add(down * pitch + first * width),
+                    pitch,
+                    continues,
+                    count,
+                    moves: [0, panels.panel_step, width],
+                    finish: finish.filter(|_| columns.is_multiple_of(S::LANES)).map(|(finish, at)| (finish, spot(at))),
+                };
+                // SAFETY: the tiles lie in the strip, whose sums are padded to whole vectors and an even number of rows.
+                unsafe { tiles.multiply(simd, tile.len(), columns.div_ceil(S::LANES), &mut ahead) };
+            }
+        }
+    }
+}
+
+/// Cuts `rows` into tiles, each of which starts an even number of rows in.
+#[inline(always)]
+pub(crate) fn tile_rows(mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        // Two rows alone have too few sums to keep the multipliers busy.
+        let tile = rows.start..rows.start + if matches!(rows.len(), 7 | 8) { 4 } else { rows.len().min(TILE_ROWS) };
+        rows.start = tile.end;
+        (!tile.is_empty()).then_some(tile)
+    })
 }
 
 fn round<S: Simd>(simd: S, partials: DType, sums: &mut [f32]) {

@@ -1,11 +1,16 @@
-//! The innermost loop: one tile of sums, kept in registers.
+//! The innermost loop: tiles of sums, each kept in registers.
 
-use super::ahead::fetch;
+use super::ahead::Bursts;
+use super::finish::{Finish, Spot};
 use crate::cpu::{TILE_ROWS, tile_vectors};
 use crate::simd::Simd;
 
-pub(crate) struct Tile<'a> {
-    /// The start of each row of the left factor.
+/// With fewer steps than this, a tile is over before what it prefetches for itself has come.
+const LEAST_STEPS_TO_FETCH: usize = 32;
+
+/// Tiles of one size that lie at even distances.
+pub(crate) struct Tiles<'a> {
+    /// The start of each row of the first tile's left factor.
     pub(crate) left: [*const f32; TILE_ROWS],
     /// The offset in those rows of each step of the depth.
     pub(crate) depth: &'a [isize],
@@ -15,54 +20,61 @@ pub(crate) struct Tile<'a> {
     pub(crate) pitch: usize,
     /// Whether `sums` already holds those of an earlier stretch of the depth.
     pub(crate) continues: bool,
-    /// Bursts to prefetch on the way.
-    pub(crate) ahead: &'a [usize],
-    /// The number of times four steps from one burst to the next; at least 1.
-    pub(crate) interval: usize,
+    pub(crate) count: usize,
+    /// How far the left factor, the right one and the sums move from one tile to the next.
+    pub(crate) moves: [usize; 3],
+    /// What takes the sums in place of `sums`, with the first tile's spot. The others lie beside it.
+    pub(crate) finish: Option<(&'a Finish, Spot)>,
 }
 
-impl Tile<'_> {
+impl Tiles<'_> {
     /// # Safety
     /// Every row of the left factor is valid to read, the right factor is for `vectors` at each step, and the sums are
-    /// writable for `rows`, rounded up to an even number.
+    /// writable for `rows`, rounded up to an even number. The operands of a finish are valid at the tiles' spots.
     #[inline(always)]
-    pub(crate) unsafe fn multiply<S: Simd>(&self, simd: S, rows: usize, vectors: usize) {
+    pub(crate) unsafe fn multiply<S: Simd>(&self, simd: S, rows: usize, vectors: usize, ahead: &mut Bursts) {
         // SAFETY: promised by the caller.
         unsafe {
             match vectors {
-                4 if const { tile_vectors(S::LANES) == 4 } => self.with_width::<S, 4>(simd, rows),
-                3 if const { tile_vectors(S::LANES) == 4 } => self.with_width::<S, 3>(simd, rows),
-                2 => self.with_width::<S, 2>(simd, rows),
-                _ => self.with_width::<S, 1>(simd, rows),
+                4 if const { tile_vectors(S::LANES) >= 4 } => self.with_width::<S, 4>(simd, rows, ahead),
+                3 if const { tile_vectors(S::LANES) >= 3 } => self.with_width::<S, 3>(simd, rows, ahead),
+                2 => self.with_width::<S, 2>(simd, rows, ahead),
+                _ => self.with_width::<S, 1>(simd, rows, ahead),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn with_width<S: Simd, const VECTORS: usize>(&self, simd: S, rows: usize) {
+    unsafe fn with_width<S: Simd, const VECTORS: usize>(&self, simd: S, rows: usize, ahead: &mut Bursts) {
         // SAFETY: promised to `multiply`.
         unsafe {
             match rows {
-                ..=2 => simd.compile(
-                    #[inline(always)]
-                    || self.run::<S, 2, VECTORS>(simd),
-                ),
-                3..=4 => simd.compile(
-                    #[inline(always)]
-                    || self.run::<S, 4, VECTORS>(simd),
-                ),
-                _ => simd.compile(
-                    #[inline(always)]
-                    || self.run::<S, TILE_ROWS, VECTORS>(simd),
-                ),
+                ..=2 => self.run::<S, 2, VECTORS>(simd, ahead),
+                3..=4 => self.run::<S, 4, VECTORS>(simd, ahead),
+                _ => self.run::<S, TILE_ROWS, VECTORS>(simd, ahead),
             }
         }
+    }
+
+    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, ahead: &mut Bursts) {
+        simd.compile(
+            #[inline(always)]
+            move || {
+                for number in 0..self.count {
+                    // SAFETY: promised to `multiply`.
+                    unsafe { self.one::<S, ROWS, VECTORS>(simd, number, ahead) };
+                }
+            },
+        );
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
-        let Self { left, depth, mut right, right_step, sums, pitch, continues, ahead, interval } = *self;
+    unsafe fn one<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, number: usize, ahead: &mut Bursts) {
+        let Self { depth, right_step, pitch, moves, .. } = *self;
+        let left: [_; ROWS] = std::array::from_fn(|row| simd.pinned(self.left[row].wrapping_add(number * moves[0])));
+        let (mut right, sums) = (self.right.wrapping_add(number * moves[1]), self.sums.wrapping_add(number * moves[2]));
+        let beside = |first: Spot| Spot { column: first.column + number * VECTORS * S::LANES, ..first };
         let mut tile = [[simd.splat(0.0); VECTORS]; ROWS];
         // SAFETY: promised to `multiply`.
         unsafe {
@@ -91,29 +103,31 @@ impl Tile<'_> {
                     right = right.wrapping_offset(right_step);
                 };
             }
-            if continues {
+            if self.continues {
                 each_sum!(|sum, place| *sum = simd.load(place));
             }
-            let (quads, last) = depth.as_chunks::<4>();
-            // Prefetches are spread out, as many at once would take the buffers that the tile's own loads need.
-            let (mut bursts, mut wait) = (ahead.iter(), 1);
+            if let Some((finish, first)) = self.finish.filter(|_| depth.len() >= LEAST_STEPS_TO_FETCH) {
+                finish.look_ahead::<S, ROWS, VECTORS>(simd, beside(first));
+            }
+            let ((quads, last), mut wait) = (depth.as_chunks::<4>(), ahead.wait);
             for &[first, second, third, fourth] in quads {
                 wait -= 1;
                 if wait == 0 {
-                    wait = bursts.next().map_or(usize::MAX, |&burst| {
-                        fetch(simd, burst);
-                        interval
-                    });
+                    wait = ahead.start_next(simd);
                 }
                 step!(first);
                 step!(second);
                 step!(third);
                 step!(fourth);
             }
+            ahead.wait = wait;
             for &offset in last {
                 step!(offset);
             }
-            each_sum!(|sum, place| simd.store(place, *sum));
+            match self.finish {
+                Some((finish, first)) => finish.apply::<S, ROWS, VECTORS, 1>(simd, tile, beside(first)),
+                None => each_sum!(|sum, place| simd.store(place, *sum)),
+            }
         }
     }
 }

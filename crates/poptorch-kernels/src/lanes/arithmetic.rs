@@ -5,13 +5,14 @@
 
 use poptorch_primitive::{BinaryOp, UnaryOp};
 
+use super::sheet::Sweep;
 use super::{RUN, Values};
 use crate::half;
 use crate::simd::{Several, Simd, math};
 
 /// A function of the registers `x` and of up to two values in memory, `a` and `b`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Operation {
+pub(crate) enum Operation {
     Copy,
     IsNotZero,
     Neg,
@@ -23,6 +24,7 @@ pub(super) enum Operation {
     Expm1,
     Tanh,
     Erf,
+    OnePlusErf,
     Floor,
     Binade,
     Sin,
@@ -45,6 +47,11 @@ pub(super) enum Operation {
     Pow,
     Max,
     Min,
+    /// `Max` and `Min` with a constant that is not NaN.
+    AtLeast,
+    AtMost,
+    /// Zero where `a <= b`, else `x`: the gradient of a ReLU.
+    Masked,
     Less,
     LessEqual,
     Equal,
@@ -141,7 +148,7 @@ impl Instruction {
 /// # Safety
 /// `values` has an entry for every value that they name, valid for that many lanes, and writable if it is a result.
 #[inline(always)]
-pub(super) unsafe fn run<S: Simd>(simd: S, instructions: &[Instruction], values: &[Values], count: usize) {
+pub(super) unsafe fn run<S: Simd>(simd: S, instructions: &[Instruction], values: &mut [Values], count: usize) {
     if instructions.is_empty() {
         return;
     }
@@ -149,87 +156,108 @@ pub(super) unsafe fn run<S: Simd>(simd: S, instructions: &[Instruction], values:
     // SAFETY: promised by the caller.
     unsafe {
         if in_runs > 0 {
-            simd.compile(
-                #[inline(always)]
-                || run_on::<S, RUN>(simd, instructions, values, 0..in_runs),
-            );
+            sweep(simd, instructions, values, &Sweep { moving: &[], turns: 1, vectors: in_runs, advance: RUN });
         }
         if in_runs < vectors {
             simd.compile(
                 #[inline(always)]
-                || run_on::<S, 1>(simd, instructions, values, in_runs..vectors),
+                || {
+                    (in_runs..vectors).for_each(
+                        #[inline(always)]
+                        |first| run_on::<S, 1>(simd, instructions, values, first),
+                    )
+                },
             );
         }
     }
 }
 
+/// Runs the instructions on whole runs.
+///
+/// # Safety
+/// As for [`run`], at every run that the sweep visits.
+#[inline(always)]
+pub(super) unsafe fn sweep<S: Simd>(simd: S, instructions: &[Instruction], values: &mut [Values], sweep: &Sweep) {
+    simd.compile(
+        #[inline(always)]
+        move || {
+            for turn in 0..sweep.turns {
+                // SAFETY: promised by the caller.
+                unsafe {
+                    for moving in sweep.moving {
+                        moving.begin(simd, turn, values);
+                    }
+                    let mut first = 0;
+                    while first < sweep.vectors {
+                        run_on::<S, RUN>(simd, instructions, values, first);
+                        first += sweep.advance;
+                    }
+                }
+            }
+        },
+    );
+}
+
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
-unsafe fn run_on<S: Simd, const N: usize>(
-    simd: S,
-    instructions: &[Instruction],
-    values: &[Values],
-    vectors: std::ops::Range<usize>,
-) {
+unsafe fn run_on<S: Simd, const N: usize>(simd: S, instructions: &[Instruction], values: &[Values], first: usize) {
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
     let mut registers = [zero; N];
-    for first in vectors.step_by(N) {
-        for instruction in instructions {
-            // SAFETY: promised to `run`. A uniform value is repeated for a whole run.
-            unsafe {
-                let place = |value: usize| {
-                    let Values { start, step } = *values.get_unchecked(value);
-                    start.add(first * step)
-                };
-                macro_rules! each {
+    for instruction in instructions {
+        // SAFETY: promised to `run`.
+        unsafe {
+            let place = |value: usize| values.get_unchecked(value).from(first);
+            macro_rules! each {
                     (|$x:pat_param $(, $name:ident = $operand:literal)*| $value:expr) => {{
                         $(let $name = place(instruction.operands[$operand]);)*
                         for at in 0..N {
                             let $x = registers[at];
-                            $(let $name = simd.load($name.add(at * S::LANES));)*
+                            $(let $name = simd.load($name.vector::<S>(at));)*
                             registers[at] = $value;
                         }
                     }};
                 }
-                if instruction.loads {
-                    each!(|_, x = 0| x);
+            if instruction.loads {
+                each!(|_, x = 0| x);
+            }
+            match instruction.operation {
+                Operation::Copy => {}
+                Operation::IsNotZero => each!(|x| simd.select(simd.equal(x, zero), zero, one)),
+                Operation::Neg => each!(|x| math::neg(simd, x)),
+                Operation::Abs => each!(|x| simd.abs(x)),
+                Operation::Sqrt => each!(|x| simd.sqrt(x)),
+                Operation::Floor => each!(|x| simd.floor(x)),
+                Operation::Not => each!(|x| simd.sub(one, x)),
+                Operation::Add => each!(|x, a = 1| simd.add(x, a)),
+                Operation::Sub => each!(|x, a = 1| simd.sub(x, a)),
+                Operation::SubFrom => each!(|x, a = 1| simd.sub(a, x)),
+                Operation::Mul => each!(|x, a = 1| simd.mul(x, a)),
+                Operation::Div => each!(|x, a = 1| simd.div(x, a)),
+                Operation::DivInto => each!(|x, a = 1| simd.div(a, x)),
+                Operation::Max => each!(|x, a = 1| math::max(simd, x, a)),
+                Operation::Min => each!(|x, a = 1| math::min(simd, x, a)),
+                Operation::AtLeast => each!(|x, a = 1| simd.at_least(x, a)),
+                Operation::AtMost => each!(|x, a = 1| simd.at_most(x, a)),
+                Operation::Masked => each!(|x, a = 1, b = 2| simd.zero_where(simd.less_equal(a, b), x)),
+                Operation::Less => each!(|x, a = 1| simd.select(simd.less(x, a), one, zero)),
+                Operation::LessEqual => each!(|x, a = 1| simd.select(simd.less_equal(x, a), one, zero)),
+                Operation::Equal => each!(|x, a = 1| simd.select(simd.equal(x, a), one, zero)),
+                Operation::MulAdd => each!(|x, a = 1, b = 2| simd.mul_add(x, a, b)),
+                Operation::AddProduct => each!(|x, a = 1, b = 2| simd.mul_add(a, b, x)),
+                Operation::MulSubFrom => each!(|x, a = 1, b = 2| simd.neg_mul_add(x, a, b)),
+                Operation::SubProduct => each!(|x, a = 1, b = 2| simd.neg_mul_add(a, b, x)),
+                Operation::Select => each!(|x, a = 1, b = 2| simd.select(simd.equal(x, zero), b, a)),
+                long => {
+                    // A copy, so that the registers themselves never have an address.
+                    let mut spilled = registers;
+                    run_long(simd, long, &mut spilled, place(instruction.operands[1]));
+                    registers = spilled;
                 }
-                match instruction.operation {
-                    Operation::Copy => {}
-                    Operation::IsNotZero => each!(|x| simd.select(simd.equal(x, zero), zero, one)),
-                    Operation::Neg => each!(|x| math::neg(simd, x)),
-                    Operation::Abs => each!(|x| simd.abs(x)),
-                    Operation::Sqrt => each!(|x| simd.sqrt(x)),
-                    Operation::Floor => each!(|x| simd.floor(x)),
-                    Operation::Not => each!(|x| simd.sub(one, x)),
-                    Operation::Add => each!(|x, a = 1| simd.add(x, a)),
-                    Operation::Sub => each!(|x, a = 1| simd.sub(x, a)),
-                    Operation::SubFrom => each!(|x, a = 1| simd.sub(a, x)),
-                    Operation::Mul => each!(|x, a = 1| simd.mul(x, a)),
-                    Operation::Div => each!(|x, a = 1| simd.div(x, a)),
-                    Operation::DivInto => each!(|x, a = 1| simd.div(a, x)),
-                    Operation::Max => each!(|x, a = 1| math::max(simd, x, a)),
-                    Operation::Min => each!(|x, a = 1| math::min(simd, x, a)),
-                    Operation::Less => each!(|x, a = 1| simd.select(simd.less(x, a), one, zero)),
-                    Operation::LessEqual => each!(|x, a = 1| simd.select(simd.less_equal(x, a), one, zero)),
-                    Operation::Equal => each!(|x, a = 1| simd.select(simd.equal(x, a), one, zero)),
-                    Operation::MulAdd => each!(|x, a = 1, b = 2| simd.mul_add(x, a, b)),
-                    Operation::AddProduct => each!(|x, a = 1, b = 2| simd.mul_add(a, b, x)),
-                    Operation::MulSubFrom => each!(|x, a = 1, b = 2| simd.neg_mul_add(x, a, b)),
-                    Operation::SubProduct => each!(|x, a = 1, b = 2| simd.neg_mul_add(a, b, x)),
-                    Operation::Select => each!(|x, a = 1, b = 2| simd.select(simd.equal(x, zero), b, a)),
-                    long => {
-                        // A copy, so that the registers themselves never have an address.
-                        let mut spilled = registers;
-                        run_long(simd, long, &mut spilled, place(instruction.operands[1]));
-                        registers = spilled;
-                    }
-                }
-                if instruction.stores {
-                    let result = place(instruction.result);
-                    for at in 0..N {
-                        simd.store(result.add(at * S::LANES), registers[at]);
-                    }
+            }
+            if instruction.stores {
+                let result = place(instruction.result);
+                for at in 0..N {
+                    simd.store(result.vector::<S>(at), registers[at]);
                 }
             }
         }
@@ -238,7 +266,7 @@ unsafe fn run_on<S: Simd, const N: usize>(
 
 /// The operations that take too many instructions to repeat for each register.
 #[inline(always)]
-unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector], a: *const f32) {
+unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector], a: Values) {
     simd.compile(
         #[inline(always)]
         || {
@@ -265,6 +293,7 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Exp => side_by_side!(exp),
                 Operation::Tanh => side_by_side!(tanh),
                 Operation::Erf => side_by_side!(erf),
+                Operation::OnePlusErf => side_by_side!(one_plus_erf),
                 Operation::Log => each!(|x, _| math::lane_by_lane(
                     simd,
                     x,
@@ -291,12 +320,12 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 }
                 Operation::Rem => each!(|x, at| {
                     // SAFETY: promised to `run`.
-                    let divisors = unsafe { simd.load(a.add(at * S::LANES)) };
+                    let divisors = unsafe { simd.load(a.vector::<S>(at)) };
                     math::lane_by_lane(simd, x, divisors, |x, divisor| x % divisor)
                 }),
                 Operation::Pow => each!(|x, at| {
                     // SAFETY: promised to `run`.
-                    let exponents = unsafe { simd.load(a.add(at * S::LANES)) };
+                    let exponents = unsafe { simd.load(a.vector::<S>(at)) };
                     math::lane_by_lane(simd, x, exponents, f32::powf)
                 }),
                 short => unreachable!("{short:?} runs in registers"),

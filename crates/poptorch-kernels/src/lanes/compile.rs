@@ -3,8 +3,8 @@
 use poptorch_primitive::{Expr, ExprNode};
 use poptorch_tensor::DType;
 
-use super::RUN;
 use super::arithmetic::{Instruction, Operation};
+use super::shortcuts::shorten;
 use crate::nest::MAX_OPERANDS;
 use crate::simd::MAX_LANES;
 
@@ -27,10 +27,10 @@ pub(super) enum Source {
     Constant(Box<Repeated>),
 }
 
-/// One value, for every lane of a run.
+/// One value, for every lane of a pair of vectors.
 #[derive(Clone, Debug)]
 #[repr(align(64))]
-pub(super) struct Repeated(pub(super) [f32; RUN * MAX_LANES]);
+pub(super) struct Repeated(pub(super) [f32; 2 * MAX_LANES]);
 
 #[derive(Debug)]
 pub(super) struct Argument {
@@ -57,12 +57,11 @@ impl Routine {
             return None;
         }
         let (mut instructions, mut values) = (translate(nodes)?, nodes.len());
-        fuse_multiply_adds(&mut instructions, &results);
-        // Storing one output could destroy an argument that another returns.
-        for result in results
-            .iter_mut()
-            .filter(|result| expr.outputs().len() > 1 && matches!(nodes[**result].0, ExprNode::Arg(_)))
-        {
+        shorten(&mut instructions, nodes, &results);
+        // Storing one output could destroy an argument that another returns; and only instructions work in place.
+        let needs_copy =
+            |(node, dtype)| matches!(node, ExprNode::Arg(_)) && (expr.outputs().len() > 1 || dtype == DType::F32);
+        for result in results.iter_mut().filter(|result| needs_copy(nodes[**result])) {
             instructions.push(Instruction::new(Operation::Copy, values, &[*result]));
             (*result, values) = (values, values + 1);
         }
@@ -148,26 +147,6 @@ fn translate(nodes: &[(ExprNode, DType)]) -> Option<Vec<Instruction>> {
         instructions.push(Instruction::new(operation, result, &node.operands().collect::<Vec<_>>()));
     }
     Some(instructions)
-}
-
-/// Folds a product into the sum or difference that alone uses it.
-fn fuse_multiply_adds(instructions: &mut Vec<Instruction>, results: &[usize]) {
-    for at in (0..instructions.len()).rev() {
-        let Instruction { operation: Operation::Mul, result: product, operands: [a, b, _], .. } = instructions[at]
-        else {
-            continue;
-        };
-        let mut users = instructions.iter_mut().filter(|user| user.reads().contains(&product));
-        let (Some(user), None, false) = (users.next(), users.next(), results.contains(&product)) else { continue };
-        let (operation, other) = match (user.operation, user.operands) {
-            (_, [first, second, _]) if first == second => continue,
-            (Operation::Add, [first, second, _]) => (Operation::MulAdd, if first == product { second } else { first }),
-            (Operation::Sub, [first, ..]) if first != product => (Operation::MulSubFrom, first),
-            _ => continue,
-        };
-        *user = Instruction::new(operation, user.result, &[a, b, other]);
-        instructions.remove(at);
-    }
 }
 
 /// Passes each result to the next instruction in registers where it can, and stores only those read from memory.

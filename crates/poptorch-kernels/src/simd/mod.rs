@@ -56,6 +56,20 @@ pub(crate) trait Simd: Copy {
         x
     }
 
+    /// `address` itself, in a register of its own. Without this the compiler works it out again for every load.
+    #[inline(always)]
+    fn pinned(self, address: *const f32) -> *const f32 {
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        {
+            let mut held = address.expose_provenance();
+            // SAFETY: there are no instructions.
+            unsafe { std::arch::asm!("/* {} */", inout(reg) held, options(nomem, nostack, preserves_flags)) };
+            std::ptr::with_exposed_provenance(held)
+        }
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        address
+    }
+
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -67,14 +81,20 @@ pub(crate) trait Simd: Copy {
     fn sqrt(self, x: Self::Vector) -> Self::Vector;
     fn abs(self, x: Self::Vector) -> Self::Vector;
     fn floor(self, x: Self::Vector) -> Self::Vector;
-    /// 2 to the power of a whole number from -126 to 127.
-    fn power_of_two(self, exponent: Self::Vector) -> Self::Vector;
+    /// The float whose exponent field holds the lowest bits of `x`, and whose fraction is zero.
+    fn low_bits_as_exponent(self, x: Self::Vector) -> Self::Vector;
+    /// `limit` where it is greater than `x`, else `x`. If the limit is NaN, either.
+    fn at_least(self, x: Self::Vector, limit: Self::Vector) -> Self::Vector;
+    /// `limit` where it is less than `x`, else `x`. If the limit is NaN, either.
+    fn at_most(self, x: Self::Vector, limit: Self::Vector) -> Self::Vector;
 
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn less_equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     /// `a` where the mask is set, else `b`.
     fn select(self, mask: Self::Mask, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Zero where the mask is set, else `x`.
+    fn zero_where(self, mask: Self::Mask, x: Self::Vector) -> Self::Vector;
 
     /// Lane `i` of the result is lane `lanes[i]` of `x`, which must be below [`LANES`](Simd::LANES).
     fn permute(self, x: Self::Vector, lanes: &[u32; MAX_LANES]) -> Self::Vector;

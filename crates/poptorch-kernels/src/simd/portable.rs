@@ -70,7 +70,9 @@ impl<const N: usize> Simd for Portable<N> {
         sqrt(x) -> Vector = x.sqrt();
         abs(x) -> Vector = x.abs();
         floor(x) -> Vector = x.floor();
-        power_of_two(x) -> Vector = f32::from_bits(((x as i32).wrapping_add(127) as u32) << 23);
+        low_bits_as_exponent(x) -> Vector = f32::from_bits(x.to_bits() << 23);
+        at_least(x, limit) -> Vector = if limit > x { limit } else { x };
+        at_most(x, limit) -> Vector = if limit < x { limit } else { x };
         less(a, b) -> Mask = a < b;
         less_equal(a, b) -> Mask = a <= b;
         equal(a, b) -> Mask = a == b;
@@ -79,6 +81,11 @@ impl<const N: usize> Simd for Portable<N> {
     #[inline(always)]
     fn select(self, mask: [bool; N], a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|lane| if mask[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    fn zero_where(self, mask: [bool; N], x: [f32; N]) -> [f32; N] {
+        self.select(mask, [0.0; N], x)
     }
 
     #[inline(always)]

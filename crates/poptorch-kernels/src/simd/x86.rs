@@ -103,9 +103,11 @@ impl Simd for Avx2 {
             sqrt(x: __m256) -> __m256 = _mm256_sqrt_ps(x);
             abs(x: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
             floor(x: __m256) -> __m256 = _mm256_floor_ps(x);
-            power_of_two(x: __m256) -> __m256 = _mm256_castsi256_ps(
-                _mm256_slli_epi32::<23>(_mm256_add_epi32(_mm256_cvtps_epi32(x), _mm256_set1_epi32(127)))
-            );
+            low_bits_as_exponent(x: __m256) -> __m256 =
+                _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(x)));
+            at_least(x: __m256, limit: __m256) -> __m256 = _mm256_max_ps(limit, x);
+            at_most(x: __m256, limit: __m256) -> __m256 = _mm256_min_ps(limit, x);
+            zero_where(mask: __m256, x: __m256) -> __m256 = _mm256_andnot_ps(mask, x);
             less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
             less_equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LE_OQ>(a, b);
             equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
@@ -169,7 +171,11 @@ impl Simd for Avx512 {
             };
             abs(x: __m512) -> __m512 = _mm512_abs_ps(x);
             floor(x: __m512) -> __m512 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
-            power_of_two(x: __m512) -> __m512 = _mm512_scalef_ps(_mm512_set1_ps(1.0), x);
+            low_bits_as_exponent(x: __m512) -> __m512 =
+                _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(x)));
+            at_least(x: __m512, limit: __m512) -> __m512 = _mm512_max_ps(limit, x);
+            at_most(x: __m512, limit: __m512) -> __m512 = _mm512_min_ps(limit, x);
+            zero_where(mask: __mmask16, x: __m512) -> __m512 = _mm512_maskz_mov_ps(!mask, x);
             less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
             less_equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
             equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);

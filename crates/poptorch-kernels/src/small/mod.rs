@@ -5,8 +5,6 @@
 
 mod plan;
 
-use std::mem::MaybeUninit;
-
 use poptorch_primitive::{Computation, Expr, Layout, Primitive, Product, Reduction};
 use poptorch_tensor::DType;
 
@@ -85,8 +83,8 @@ impl SmallKernel {
             #[inline(always)]
             // SAFETY: the block is the whole computation, and the plan's windows lie in the operands' extents.
             || unsafe {
-                let (mut scratch, mut table) = (call.scratch, MaybeUninit::uninit());
-                let slots = Slots::new::<S>(&self.routine, &mut scratch, &mut table);
+                let mut scratch = call.scratch;
+                let mut slots = Slots::new::<S>(&self.routine, &mut scratch);
                 for (argument, slot) in slots.arguments() {
                     match &self.factors {
                         Some(factors) if argument == 0 => factors.multiply(simd, &self.plan, call, slot, scratch),

@@ -11,6 +11,8 @@ section! { "Device";
         "The vector instructions that kernels use. It can change rounding.";
     "max_cached_programs": Whole(1, 65536), Is("16"), Setup,
         "The compiled programs that a session keeps, one for each mode and set of input shapes.";
+    "max_packed_megabytes": Whole(0, 16777216), Is("1024"), Setup,
+        "The memory for packed copies of weights, which speed inference up from its fourth step. Results do not depend on it.";
     "device": Word(&["cpu", "ipu-model", "sim", "offline-ipu", "ipu"]),
         Auto("what `use_model`, `connection_type`, `ipu_id` and the environment say, else cpu"), Setup,
         "The kind of device.";

@@ -58,6 +58,8 @@ fields! {
     "instruction_set" => instruction_set, with_instruction_set: InstructionSet as Option<InstructionSet>;
     /// The compiled programs that a session keeps. Each mode and set of input shapes has one.
     "max_cached_programs" => max_cached_programs, with_max_cached_programs: usize;
+    /// The memory for packed copies of weights, which inference makes once it has run three steps on the same ones.
+    "max_packed_megabytes" => max_packed_megabytes, with_max_packed_megabytes: usize;
 }
 
 impl Options {

@@ -1,11 +1,12 @@
 //! Which nodes run as one. The groups always form a graph without cycles.
 
-use poptorch_ir::{Graph, NodeId};
+use poptorch_ir::{Graph, NodeId, TensorId};
 use poptorch_primitive::Primitive;
 
 use super::combine::{Fused, combine, expr_of};
 use crate::order::{Firmness, Precedence};
-use crate::query::{state_writers, use_counts};
+use crate::query::{forward_nodes, state_writers, use_counts, view_of};
+use crate::recompute::LEAST_ELEMENTS;
 
 /// The search for a cycle gives up, and assumes one, after this many edges. That keeps fusion linear, and groups so
 /// far apart are usually a forward op and its gradient, which cannot join anyway.
@@ -15,6 +16,8 @@ pub(super) struct Groups<'a> {
     graph: &'a Graph,
     uses: Vec<usize>,
     writes_state: Vec<bool>,
+    /// Absent outside training.
+    is_forward: Option<Vec<bool>>,
     /// For each node so far, the position of its group.
     group_of: Vec<usize>,
     /// A group that has joined another is left empty.
@@ -34,7 +37,7 @@ struct Group {
 impl<'a> Groups<'a> {
     pub(super) fn new(graph: &'a Graph) -> Self {
         let (uses, writes_state) = (use_counts(graph), state_writers(graph));
-        Self { graph, uses, writes_state, group_of: Vec::new(), groups: Vec::new() }
+        Self { graph, uses, writes_state, is_forward: forward_nodes(graph), group_of: Vec::new(), groups: Vec::new() }
     }
 
     /// Gives the next node a group of its own.
@@ -53,9 +56,44 @@ impl<'a> Groups<'a> {
         if from == to || !is_elementwise || self.is_vectorised(producer) != self.is_vectorised(consumer) {
             return;
         }
-        if self.may_lead_indirectly(from, to) {
+        // What the backward pass computes from a kept tensor would otherwise have to be kept too.
+        if self.is_forward(producer) && self.is_large_and_late(consumer) {
             return;
         }
+        if !self.may_lead_indirectly(from, to) {
+            self.join(from, to);
+        }
+    }
+
+    /// Joins to the group of a large map in the backward pass those of the lone maps before it that read the same kept
+    /// tensor, as an activation and its gradient do, which then share their work.
+    pub(super) fn try_join_siblings(&mut self, node: NodeId) {
+        let graph = self.graph;
+        let is_stored = |&input: &TensorId| view_of(graph, input).is_none() && self.is_forward(graph.producer(input));
+        let kept =
+            graph.node(node).inputs().iter().copied().filter(|input| self.is_large_and_late(node) && is_stored(input));
+        let siblings: Vec<_> = kept.flat_map(|input| graph.consumers(input).filter(|&other| other < node)).collect();
+        for sibling in siblings {
+            let (from, to) = (self.group_of[sibling.index()], self.group_of[node.index()]);
+            let are_alike = [sibling, node].iter().all(|&it| self.is_large_and_late(it) && self.is_vectorised(it));
+            let is_lone = from != to && self.groups[from].members.len() == 1;
+            if are_alike && is_lone && !self.may_lead_indirectly(from, to) && !self.may_lead_indirectly(to, from) {
+                self.join(from, to);
+            }
+        }
+    }
+
+    fn is_forward(&self, node: NodeId) -> bool {
+        self.is_forward.as_ref().is_none_or(|is_forward| is_forward[node.index()])
+    }
+
+    fn is_large_and_late(&self, node: NodeId) -> bool {
+        let is_large =
+            matches!(self.primitive(node), Some(Primitive::Map(map)) if map.shape.elements() >= LEAST_ELEMENTS);
+        is_large && !self.is_forward(node)
+    }
+
+    fn join(&mut self, from: usize, to: usize) {
         let mut members = [&self.groups[from].members[..], &self.groups[to].members].concat();
         members.sort_unstable();
         let Some(fused) = combine(self.graph, &members, &self.uses) else { return };

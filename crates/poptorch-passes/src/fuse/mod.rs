@@ -21,6 +21,7 @@ pub(crate) fn fuse(graph: &Graph) -> Result<Graph, GraphError> {
             producers.sort_unstable_by(|a, b| b.cmp(a));
             producers.dedup();
             producers.into_iter().for_each(|producer| groups.try_join(producer, id));
+            groups.try_join_siblings(id);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::transform::POINTS;
 use crate::cpu::TILE_ROWS;
-use crate::gemm::{Ahead, Tile};
+use crate::gemm::{Ahead, Tiles, tile_rows};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A matrix for each of the 36 points, in scratch. Rows are whole vectors, and there is an even number of them.
@@ -63,32 +63,25 @@ impl Stack {
         continues: bool,
         ahead: &mut Ahead,
     ) {
-        let (bursts, tiles) = (ahead.drain(), POINTS * POINTS * left.rows.div_ceil(TILE_ROWS));
-        let each = bursts.len().div_ceil(tiles.max(1)).max(1);
-        let (mut bursts, interval) = (bursts.chunks(each), (left.depth.len() / 4 / each).max(1));
-        for point in 0..POINTS * POINTS {
-            let mut first = 0;
-            while first < left.rows {
-                // Two rows alone have too few sums to keep the multipliers busy.
-                let rows = match left.rows - first {
-                    7 | 8 => 4,
-                    rest => rest.min(TILE_ROWS),
-                };
-                let start = left.stack.point(0, point).wrapping_add(first * left.row_step).cast_const();
-                let tile = Tile {
-                    left: std::array::from_fn(|row| start.wrapping_add(row.min(rows - 1) * left.row_step)),
+        let mut ahead = ahead.drain(POINTS * POINTS * left.rows.div_ceil(TILE_ROWS), left.depth.len());
+        // A few points at a time, whose right factors stay in the first-level cache from one row of tiles to the next.
+        for down in 0..POINTS {
+            for rows in tile_rows(0..left.rows) {
+                let start = left.stack.point(down, 0).wrapping_add(rows.start * left.row_step).cast_const();
+                let tiles = Tiles {
+                    left: std::array::from_fn(|row| start.wrapping_add(row.min(rows.len() - 1) * left.row_step)),
                     depth: left.depth,
-                    right: right.point(0, point),
+                    right: right.point(down, 0),
                     right_step: right.pitch as isize,
-                    sums: self.from(first, 0).point(0, point),
+                    sums: self.from(rows.start, 0).point(down, 0),
                     pitch: self.pitch,
                     continues,
-                    ahead: bursts.next().unwrap_or_default(),
-                    interval,
+                    count: POINTS,
+                    moves: [left.stack.step, right.step, self.step],
+                    finish: None,
                 };
                 // SAFETY: promised by the caller; a short tile repeats its last row, and starts at an even one.
-                unsafe { tile.multiply(simd, rows, columns.div_ceil(S::LANES)) };
-                first += rows;
+                unsafe { tiles.multiply(simd, rows.len(), columns.div_ceil(S::LANES), &mut ahead) };
             }
         }
     }

@@ -1,16 +1,21 @@
 //! Reductions of an expression's results.
 
+mod sums;
+
 use poptorch_primitive::{Layout, Reduce, Reduction};
 use poptorch_tensor::{DType, Shape};
 
 use crate::call::Call;
-use crate::lanes::{Chunk, Loop, Machine, Plane, Routine, Values};
+use crate::lanes::{Chunk, Loop, Machine, Part, Plane, Routine, Values};
 use crate::nest::{Level, MAX_OPERANDS, Nest};
 use crate::simd::{Simd, math, memory};
+use sums::Adder;
 
 #[derive(Debug)]
 pub(crate) struct ReduceKernel {
     routine: Routine,
+    /// For a sum: adds the expression to one more argument, after the others.
+    adder: Option<Routine>,
     reduction: Reduction,
     axes: Vec<usize>,
     order: Shape,
@@ -26,6 +31,7 @@ impl ReduceKernel {
         let order = inputs.iter().find(|input| input.is_injective()).unwrap_or(&inputs[0]).order();
         Some(Self {
             routine: Routine::new(&reduce.expr)?,
+            adder: (reduce.reduction == Sum).then(|| sums::adder(&reduce.expr)).flatten(),
             reduction: reduce.reduction,
             axes: reduce.axes.clone(),
             order,
@@ -33,7 +39,7 @@ impl ReduceKernel {
     }
 
     pub(crate) fn scratch_bytes(&self) -> usize {
-        Machine::scratch_bytes(&self.routine)
+        Machine::scratch_bytes(&self.routine) + self.adder.as_ref().map_or(0, Adder::scratch_bytes)
     }
 
     pub(crate) fn run<S: Simd>(&self, simd: S, mut call: Call) {
@@ -63,6 +69,7 @@ impl ReduceKernel {
         let mut nest: Nest<MAX_OPERANDS> = self.order.iter().map(|&axis| level(axis)).collect();
         let (columns, rows) = (nest.pop(), nest.pop());
         let mut machine = Machine::new::<S>(&self.routine, &mut call.scratch);
+        let mut adder = self.adder.as_ref().map(|adder| Adder::new::<S>(adder, &mut call.scratch));
         for turn in 0..nest.count() {
             let corners = self.routine.moved(&corners, &nest.offsets(turn));
             let totals = Totals {
@@ -72,18 +79,25 @@ impl ReduceKernel {
                 identity,
             };
             let plane = Plane { corners: &corners, rows: &rows, columns: &columns };
-            simd.compile(
-                #[inline(always)]
-                // SAFETY: the nest visits the block, which is the region of every input.
-                || unsafe {
-                    machine.scan_plane(
-                        simd,
-                        plane,
-                        #[inline(always)]
-                        |values, chunk| totals.take(simd, self.reduction, values, chunk),
-                    )
-                },
-            );
+            // SAFETY: the nest visits the block, which is the region of every input.
+            let done = adder.as_mut().map_or([0; 2], |adder| unsafe { adder.add(simd, plane, output) });
+            let right = Part { rows: 0..done[0], columns: done[1]..columns.size };
+            let below = Part { rows: done[0]..rows.size, columns: 0..columns.size };
+            for part in [right, below].into_iter().filter(|part| !part.is_empty()) {
+                simd.compile(
+                    #[inline(always)]
+                    // SAFETY: as above.
+                    || unsafe {
+                        machine.scan_plane(
+                            simd,
+                            plane,
+                            part,
+                            #[inline(always)]
+                            |values, chunk| totals.take(simd, self.reduction, values, chunk),
+                        )
+                    },
+                );
+            }
         }
     }
 }

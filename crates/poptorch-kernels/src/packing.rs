@@ -1,0 +1,91 @@
+//! A product's right factor, laid out once in the order in which tiles read it.
+
+use poptorch_primitive::{Computation, Layout, Primitive, Product};
+use smallvec::SmallVec;
+
+use crate::Cpu;
+use crate::gemm::{Packed, parts};
+use crate::nest::{Level, Nest};
+use crate::simd::{Simd, memory, with_simd};
+
+/// Fewer values are as fast to pack again.
+const LEAST_VALUES: usize = 1024;
+
+/// How a kernel wants its second operand, if that stays the same from run to run. Equal packings give equal bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Packing {
+    offset: isize,
+    /// The count and the stride of the columns, and of each loop of the depth from the outermost in.
+    columns: (usize, isize),
+    depth: SmallVec<[(usize, isize); 4]>,
+    cpu: Cpu,
+}
+
+impl Packing {
+    /// For a matmul of two matrices or an ungrouped convolution, whose right factor has this `layout`.
+    pub(crate) fn new(computation: &Computation, layout: &Layout, cpu: &Cpu) -> Option<Self> {
+        let Primitive::Contraction(contraction) = computation.primitive() else { return None };
+        let mut axes: SmallVec<[_; 4]> = layout.shape().iter().copied().zip(layout.strides().iter().copied()).collect();
+        let columns = match &contraction.product {
+            Product::Matmul if axes.len() == 2 => axes.remove(1),
+            Product::Conv(conv) if conv.groups == 1 => axes.remove(0),
+            _ => return None,
+        };
+        let is_worth_it =
+            layout.shape().elements() >= LEAST_VALUES && layout.is_injective() && 2 * columns.0 > cpu.tile().1;
+        is_worth_it.then(|| Self { offset: layout.offset(), columns, depth: axes, cpu: *cpu })
+    }
+
+    /// The size of the packed form.
+    pub fn bytes(&self) -> usize {
+        self.columns.0.div_ceil(self.cpu.tile().1) * self.panel_step() * size_of::<f32>()
+    }
+
+    /// Writes the packed form.
+    ///
+    /// # Safety
+    /// `operand` is as [`Kernel::run`](crate::Kernel::run) takes it, and all of it is valid to read. `to` is aligned to
+    /// 64 bytes, and holds [`bytes`](Self::bytes) zeros.
+    pub unsafe fn fill(&self, operand: *const u8, to: *mut u8) {
+        // SAFETY: promised by the caller.
+        with_simd!(&self.cpu, |simd| unsafe {
+            self.fill_with(simd, operand.cast::<f32>().wrapping_offset(self.offset), to.cast())
+        });
+    }
+
+    unsafe fn fill_with<S: Simd>(&self, simd: S, from: *const f32, to: *mut f32) {
+        let mut depth: Nest<1> = self.depth.iter().map(|&(size, stride)| Level::new(size, [stride])).collect();
+        let (run, tile, stride) = (depth.pop(), self.cpu.tile().1, self.columns.1);
+        for (number, panel) in parts(0..self.columns.0, tile).enumerate() {
+            for turn in 0..depth.count() {
+                let from = from.wrapping_offset(panel.start as isize * stride + depth.offsets(turn)[0]);
+                let (to, width) = (to.wrapping_add(number * self.panel_step() + turn * run.size * tile), panel.len());
+                simd.compile(
+                    #[inline(always)]
+                    // SAFETY: promised to `fill`.
+                    move || unsafe {
+                        if run.strides == [1] {
+                            return memory::transpose(simd, (from, stride), (run.size, width), (to, tile));
+                        }
+                        for step in 0..run.size {
+                            let from = from.wrapping_offset(step as isize * run.strides[0]);
+                            memory::gather(simd, from, stride, width, to.add(step * tile));
+                        }
+                    },
+                );
+            }
+        }
+    }
+
+    /// The packed form at `start`, from a column and a step of the depth on, if a panel begins at that column.
+    pub(crate) fn from(&self, start: *const u8, column: usize, step: usize) -> Option<Packed> {
+        let (tile, panel_step) = (self.cpu.tile().1, self.panel_step());
+        let start = start.cast::<f32>().wrapping_add(column / tile * panel_step + step * tile);
+        column.is_multiple_of(tile).then_some(Packed { start, panel_step })
+    }
+
+    /// An odd number of steps, so that panels start in different sets of the cache.
+    fn panel_step(&self) -> usize {
+        (self.depth.iter().map(|&(size, _)| size).product::<usize>() | 1) * self.cpu.tile().1
+    }
+}
