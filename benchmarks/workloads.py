@@ -1,85 +1,79 @@
-"""The models that `vs_pytorch.py` times, with random weights."""
+"""What the benchmarks run: a model, a batch, and for training an optimizer."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from models import Gpt, Lstm, bert, cnn, llama, mlp, vision
 from torch import Tensor, nn
-
-CLASSES = 10
-
-
-def mlp(*widths: int) -> nn.Module:
-    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
-
-
-def cnn() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, CLASSES),
-    )  # fmt: skip
-
-
-def vision(name: str) -> nn.Module:
-    from torchvision.models import get_model
-
-    model: nn.Module = get_model(name, num_classes=CLASSES)
-    return model
-
-
-class MiniLm(nn.Module):
-    """BERT with six layers of width 384, and no dropout, so that results can be compared."""
-
-    def __init__(self) -> None:
-        import transformers
-
-        super().__init__()
-        settings = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536, "num_labels": CLASSES}
-        settings |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-        config = transformers.AutoConfig.for_model("bert", **settings)
-        self.bert = transformers.AutoModelForSequenceClassification.from_config(config)  # type: ignore[no-untyped-call]
-
-    def forward(self, ids: Tensor) -> Tensor:
-        scores: Tensor = self.bert(ids).logits
-        return scores
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A classifier, the shape of its batch, and for training its optimizer."""
+    """A classifier and the shape of its batch, which holds tokens if there is a vocabulary."""
 
+    title: str
     model: Callable[[], nn.Module]
     shape: tuple[int, ...]
     optimizer: str | None = None
+    vocabulary: int | None = None
+    sgd_rate: float = 0.01
 
-    def build(self) -> tuple[nn.Module, Tensor, Tensor | None]:
-        """The model, a batch, and for training its labels."""
+    def build(self) -> tuple[nn.Module, list[Tensor], Tensor | None]:
+        """The model, four batches so that no step repeats the one before, and for training their labels."""
         torch.manual_seed(0)
         model = self.model()
-        x = torch.randint(30000, self.shape) if isinstance(model, MiniLm) else torch.randn(self.shape)
-        if self.optimizer is not None:
-            return model.train(), x, torch.randint(CLASSES, self.shape[:1])
-        # With the batch norms' first statistics, a deep net's signal would die out.
-        torch.optim.swa_utils.update_bn([x], model)
-        return model.eval(), x, None
+        x = torch.randint(self.vocabulary, self.shape) if self.vocabulary else torch.randn(self.shape)
+        batches = [x.roll(shift, -1) for shift in range(4)]
+        if self.optimizer is None:
+            # With the batch norms' first statistics, a deep net's signal would die out.
+            torch.optim.swa_utils.update_bn([x], model)
+            return model.eval(), batches, None
+        with torch.no_grad():
+            rows, classes = model.eval()(x).shape
+        return model.train(), batches, torch.randint(classes, (rows,))
 
     def torch_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
-            return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
+            return torch.optim.SGD(model.parameters(), lr=self.sgd_rate, momentum=0.9, fused=True)
         return torch.optim.AdamW(model.parameters(), lr=0.001, fused=True)
 
 
-WORKLOADS = {
-    "train-mlp-small": Workload(lambda: mlp(784, 128, CLASSES), (32, 784), "sgd"),
-    "train-mlp": Workload(lambda: mlp(784, 1024, 1024, CLASSES), (128, 784), "adamw"),
-    "train-cnn": Workload(cnn, (64, 1, 28, 28), "sgd"),
-    "train-resnet18": Workload(lambda: vision("resnet18"), (16, 3, 128, 128), "sgd"),
-    "train-minilm": Workload(MiniLm, (16, 64), "adamw"),
-    "infer-resnet18": Workload(lambda: vision("resnet18"), (1, 3, 224, 224)),
-    "infer-resnet50": Workload(lambda: vision("resnet50"), (1, 3, 224, 224)),
-    "infer-mobilenet": Workload(lambda: vision("mobilenet_v2"), (1, 3, 224, 224)),
-    "infer-minilm": Workload(MiniLm, (1, 128)),
+IMAGE = (1, 3, 224, 224)
+WORDS = 30522
+
+MAIN = {
+    "train-mlp-small": Workload("Perceptron 784-128-10", lambda: mlp(784, 128, 10), (32, 784), "sgd"),
+    "train-mlp": Workload("Perceptron 784-1024-1024-10", lambda: mlp(784, 1024, 1024, 10), (128, 784), "adamw"),
+    "train-cnn": Workload("Two convolutions", lambda: cnn(1, 32, 64, side=28, hidden=128), (64, 1, 28, 28), "sgd"),
+    "train-resnet18": Workload("ResNet-18", lambda: vision("resnet18", 10), (16, 3, 128, 128), "sgd"),
+    "train-gpt": Workload("GPT, 4 layers of 256", lambda: Gpt(256, 128, 256, 4, 4), (8, 128), "adamw", 256),
+    "train-minilm": Workload("BERT, 6 layers of 384", lambda: bert(384, 6), (16, 64), "adamw", WORDS),
+    "infer-resnet18": Workload("ResNet-18", lambda: vision("resnet18"), IMAGE),
+    "infer-resnet50": Workload("ResNet-50", lambda: vision("resnet50"), IMAGE),
+    "infer-mobilenet": Workload("MobileNetV2", lambda: vision("mobilenet_v2"), IMAGE),
+    "infer-minilm": Workload("BERT, 6 layers of 384", lambda: bert(384, 6), (1, 128), None, WORDS),
+    "infer-bert": Workload("BERT-base", lambda: bert(768, 12), (1, 128), None, WORDS),
+    "infer-vit": Workload("ViT-B/16", lambda: vision("vit_b_16"), IMAGE),
 }
+
+OTHER = {
+    "train-odd-mlp": Workload("Perceptron 301-777-333-7", lambda: mlp(301, 777, 333, 7), (100, 301), "adamw"),
+    "train-odd-cnn": Workload(
+        "Three convolutions", lambda: cnn(3, 24, 50, 100, side=36, hidden=90), (30, 3, 36, 36), "sgd"
+    ),
+    # At the usual rate, rounding alone moves its third loss by 2%.
+    "train-mobilenet": Workload("MobileNetV2", lambda: vision("mobilenet_v2", 10), (12, 3, 96, 96), "sgd", None, 1e-5),
+    "train-long-gpt": Workload("GPT, 3 layers of 200", lambda: Gpt(1000, 500, 200, 3, 5), (2, 500), "adamw", 1000),
+    "train-llama": Workload("Llama, 3 layers of 288", lambda: llama(288, 3, 6, 4000), (6, 100), "adamw", 4000),
+    "train-lstm": Workload("LSTM, 2 layers of 256", lambda: Lstm(100, 256, 2), (16, 40, 100), "adamw"),
+    "infer-odd-mlp": Workload("Perceptron 301-777-333-7", lambda: mlp(301, 777, 333, 7), (5, 301)),
+    "infer-resnet34": Workload("ResNet-34", lambda: vision("resnet34"), (3, 3, 150, 150)),
+    "infer-efficientnet": Workload("EfficientNet-B0", lambda: vision("efficientnet_b0"), IMAGE),
+    "infer-squeezenet": Workload("SqueezeNet 1.1", lambda: vision("squeezenet1_1"), IMAGE),
+    "infer-convnext": Workload("ConvNeXt-T", lambda: vision("convnext_tiny"), IMAGE),
+    "infer-odd-bert": Workload("BERT, 4 layers of 312", lambda: bert(312, 4), (5, 77), None, WORDS),
+    "infer-llama": Workload("Llama, 6 layers of 576", lambda: llama(576, 6, 6, 4000), (1, 300), None, 4000),
+}
+
+WORKLOADS = MAIN | OTHER

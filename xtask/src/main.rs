@@ -30,6 +30,7 @@ Usage: cargo xtask COMMAND
   onnx-cases [PATTERN]   Build poptorch and run the onnx package's node cases, or those that match
   torch-ops [PATTERN]    Build poptorch and run the samples in PyTorch's op_db, or those of the ops that match
   python SCRIPT [ARGS]   Build poptorch for release and run a script, with the command's path in POPTORCH_BIN
+  bench [ARGS]           Time poptorch against its peers, and rewrite docs/performance.md; see `bench --help`
   develop                Build poptorch, so that the Python environment can import it from this checkout
   wheel                  Build the Python package's wheel, in the target folder's wheels/
   venv                   Make the Python environment and print the path of its interpreter
@@ -56,6 +57,7 @@ fn run(args: &[OsString]) -> Result<ExitCode> {
         (Some("test-python"), _) => Python::set_up(&workspace)?.test(args)?,
         (Some("onnx-cases"), _) => Python::set_up(&workspace)?.run_cases("node_cases.py", args)?,
         (Some("torch-ops"), _) => Python::set_up(&workspace)?.run_cases("package/op_samples.py", args)?,
+        (Some("bench"), _) => Python::set_up(&workspace)?.bench(args)?,
         (Some("develop"), []) => _ = Python::set_up(&workspace)?.develop("dev")?,
         (Some("wheel"), []) => Python::set_up(&workspace)?.build_wheel()?,
         (Some("python"), [_, ..]) => Python::set_up(&workspace)?.run_script(args)?,

@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::package::{self, EXAMPLES, PACKAGE};
 use crate::rust::Workspace;
 use crate::step::{run, step};
-use crate::venv::SystemPython;
+use crate::venv::{self, SystemPython};
 
 pub(crate) struct Python<'a> {
     workspace: &'a Workspace,
@@ -60,6 +60,16 @@ impl<'a> Python<'a> {
     pub(crate) fn run_script(&self, args: &[OsString]) -> Result<()> {
         let binary = self.develop("release")?;
         step("script", || run(self.command().args(args).env("POPTORCH_BIN", binary)))
+    }
+
+    pub(crate) fn bench(&self, args: &[OsString]) -> Result<()> {
+        let (scripts, peers) = (self.workspace.root().join("benchmarks"), self.workspace.target().join("peers"));
+        step("Python peers", || venv::install_beside(&self.interpreter, &peers, &scripts.join("requirements.txt")))?;
+        let rust_peers = self.workspace.build_rust_peers()?;
+        self.develop("release")?;
+        let mut compare = self.command();
+        compare.arg(scripts.join("compare.py")).args(args).env("PYTHONPATH", peers).env("RUST_PEERS", rust_peers);
+        step("benchmark", || run(&mut compare))
     }
 
     pub(crate) fn build_wheel(&self) -> Result<()> {

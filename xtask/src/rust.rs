@@ -50,6 +50,10 @@ impl Workspace {
         step("rustdoc", || {
             run(self.cargo("doc").args(["--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"))
         })?;
+        step("the benchmarks' Rust", || {
+            run(self.for_rust_peers("fmt").arg("--check"))?;
+            run(self.for_rust_peers("clippy").args(["--", "-D", "warnings"]))
+        })?;
         self.check_architecture()
     }
 
@@ -83,6 +87,19 @@ impl Workspace {
             };
             Ok(Products { command: file_of("poptorch")?, module: file_of("poptorch_py")? })
         })
+    }
+
+    /// Builds the program that runs rten and tract, and returns its path.
+    pub(crate) fn build_rust_peers(&self) -> Result<PathBuf> {
+        step("Rust peers", || run(self.for_rust_peers("build").arg("--release")))?;
+        Ok(self.target().join("rust-peers/release/rust-peers"))
+    }
+
+    fn for_rust_peers(&self, subcommand: &str) -> Command {
+        let mut cargo = self.cargo(subcommand);
+        cargo.current_dir(self.root().join("benchmarks/rust-peers"));
+        cargo.env("CARGO_TARGET_DIR", self.target().join("rust-peers"));
+        cargo
     }
 
     fn cargo(&self, subcommand: &str) -> Command {

@@ -37,20 +37,36 @@ impl SystemPython {
 
     /// Makes an environment in `folder`, unless one with these requirements is there. Returns its interpreter.
     pub(crate) fn environment(&self, folder: &Path, requirements: &Path) -> Result<PathBuf> {
-        let pins =
-            fs::read_to_string(requirements).with_context(|| format!("cannot read {}", requirements.display()))?;
+        let pins = read(requirements)?;
         // An environment holds its own absolute path, so a moved one is stale too.
         let key = format!("Python 3.{} in {}\n{pins}", self.minor_version, folder.display());
         let interpreter = folder.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
         make_once(folder, &key, &interpreter, || {
             run(Command::new(&self.program).args(["-m", "venv"]).arg(folder))?;
-            let mut pip = Command::new(&interpreter);
-            // Compiling every module ahead takes longer than compiling the few that get imported.
-            pip.args(["-m", "pip", "install", "--no-compile", "--disable-pip-version-check", "--progress-bar=off"]);
-            run(pip.arg("--requirement").arg(requirements).stdout(io::stderr()))
+            run(&mut pip_install(&interpreter, requirements))
         })?;
         Ok(interpreter)
     }
+}
+
+/// Installs exactly the `requirements`, without their dependencies, into a `folder` for `PYTHONPATH`.
+pub(crate) fn install_beside(interpreter: &Path, folder: &Path, requirements: &Path) -> Result<()> {
+    let version = probe(Command::new(interpreter).arg("--version")).unwrap_or_default();
+    make_once(folder, &format!("{version}\n{}", read(requirements)?), folder, || {
+        run(pip_install(interpreter, requirements).args(["--no-deps", "--target"]).arg(folder))
+    })
+}
+
+fn read(requirements: &Path) -> Result<String> {
+    fs::read_to_string(requirements).with_context(|| format!("cannot read {}", requirements.display()))
+}
+
+fn pip_install(interpreter: &Path, requirements: &Path) -> Command {
+    let mut pip = Command::new(interpreter);
+    // Compiling every module ahead takes longer than compiling the few that get imported.
+    pip.args(["-m", "pip", "install", "--no-compile", "--disable-pip-version-check", "--progress-bar=off"]);
+    pip.arg("--requirement").arg(requirements).stdout(io::stderr());
+    pip
 }
 
 /// Has `make` fill an empty `folder`, unless it once finished under the same `key` and its `product` is still there.

@@ -77,7 +77,7 @@ pub use poptorch_optim::{
 };
 pub use poptorch_options::{
     DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy, OptionError, Options, OutputMode,
-    PartialsType, PatternsLevel, Reduction, SyntheticData, TensorClass, TrackedGradients,
+    PartialsType, PatternsLevel, ProductPrecision, Reduction, SyntheticData, TensorClass, TrackedGradients,
 };
 pub use poptorch_opx::LowerError;
 pub use poptorch_passes::PassError;

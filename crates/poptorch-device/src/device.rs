@@ -5,7 +5,7 @@ use std::{fmt, thread};
 
 use poptorch_engine::{Engine, EngineError, Executable};
 use poptorch_kernels::{Cpu, InstructionSet};
-use poptorch_options::Options;
+use poptorch_options::{Options, ProductPrecision};
 use poptorch_program::ipu::IpuTarget;
 use poptorch_program::{CpuTarget, Program, Target};
 
@@ -156,7 +156,13 @@ fn start_engine(options: &Options) -> Result<(Engine, Target), DeviceError> {
     // The two crates share only the names, and `auto` is none of them.
     let name = options.get("instruction_set")?;
     let wanted = InstructionSet::ALL.iter().find(|set| set.name() == name);
-    let cpu = wanted.map_or_else(|| Ok(Cpu::detect()), |&set| Cpu::with_instruction_set(set))?;
+    let mut cpu = wanted.map_or_else(|| Ok(Cpu::detect()), |&set| Cpu::with_instruction_set(set))?;
+    if options.product_precision() == ProductPrecision::Bf16 {
+        cpu = cpu.with_bf16_products().unwrap_or_else(|| {
+            tracing::warn!("products stay f32: product_precision=bf16 needs a CPU with AVX512-BF16");
+            cpu
+        });
+    }
     let target = Target::Cpu(CpuTarget::new(threads.get(), cpu.tile(), cpu.cache_bytes()));
     Ok((Engine::new(threads, cpu)?, target))
 }
@@ -167,7 +173,8 @@ impl fmt::Display for Device {
             return self.description().fmt(f);
         }
         let plural = if self.threads() == 1 { "" } else { "s" };
-        write!(f, "cpu ({}, {} thread{plural})", self.instruction_set(), self.threads())
+        let products = if self.engine.cpu().has_bf16_products() { ", bf16 products" } else { "" };
+        write!(f, "cpu ({}{products}, {} thread{plural})", self.instruction_set(), self.threads())
     }
 }
 

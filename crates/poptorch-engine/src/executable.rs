@@ -7,7 +7,7 @@ use poptorch_program::{Block, ComputeSet, Program, Storage, VariableId};
 
 use crate::team::Team;
 use crate::workspace::{MemoryMap, Workspace};
-use crate::{EngineError, Step};
+use crate::{EngineError, Step, reuse};
 
 /// A program with its kernels bound and its memory planned. Any number of threads can run it at once.
 #[derive(Debug)]
@@ -57,11 +57,12 @@ impl Executable {
         let team = Some(team).filter(|_| sets.iter().any(|set| set.blocks.len() > 1));
         let _span = tracing::info_span!("plan").entered();
         let kernel_scratch = sets.iter().map(|set| set.kernel.scratch_bytes()).max().unwrap_or(0);
-        let memory = MemoryMap::new(&program, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
+        let packable = packable(&program, &sets);
+        let readers = reuse::find(&program, &sets, &packable);
+        let memory = MemoryMap::new(&program, readers, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
         let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
         let ports = ports(&program);
         let loss = program.variables().find(|(_, variable)| variable.storage == Storage::Loss).map(|(id, _)| id);
-        let packable = packable(&program, &sets);
         Ok(Self {
             packable,
             port_count: ports.iter().flatten().count(),

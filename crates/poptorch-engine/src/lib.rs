@@ -44,6 +44,7 @@ mod iterations;
 mod packs;
 mod pages;
 mod plan;
+mod reuse;
 mod run;
 mod step;
 mod stream;

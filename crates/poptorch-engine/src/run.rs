@@ -62,6 +62,14 @@ pub(crate) unsafe fn run_sets(
     let mut set = 0;
     while let Some(bound) = executable.sets.get(set) {
         let start = times.is_some().then(Instant::now);
+        if let (Some((offset, true)), Some(packing)) = (executable.memory.reused[set], bound.kernel.packing()) {
+            let (operand, to) = (run.workspace.operands[bound.operands.start + 1], run.workspace.pages.at(offset));
+            // SAFETY: the plan keeps this place for the copy, and no set of this step is running.
+            unsafe {
+                to.write_bytes(0, packing.bytes());
+                packing.fill(operand, to);
+            }
+        }
         match (&bound.function, &mut crew.hire) {
             (Some(function), _) => {
                 let operands = &run.workspace.operands[bound.operands.clone()];
@@ -127,7 +135,8 @@ impl Run<'_> {
     #[inline]
     fn run_block(&self, set: usize, number: usize, locker: &Locker) -> Result<(), Fault> {
         let bound = &self.executable.sets[set];
-        let packed = self.workspace.packed[set].filter(|_| self.is_packed);
+        let reused = self.executable.memory.reused[set].map(|(offset, _)| self.workspace.pages.at(offset).cast_const());
+        let packed = reused.or(self.workspace.packed[set].filter(|_| self.is_packed));
         let (block, mut operands) = (&bound.blocks[number], &self.workspace.operands[bound.operands.clone()]);
         if block.output_shift != 0 || bound.is_chained {
             // SAFETY: a locker has aligned, initialised room for any set's operands, and only this thread uses it.

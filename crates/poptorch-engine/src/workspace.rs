@@ -8,6 +8,7 @@ use crate::EngineError;
 use crate::chain::{Lives, Local};
 use crate::pages::Pages;
 use crate::plan::{ALIGNMENT, Need, Plan, plan};
+use crate::reuse::Readers;
 use crate::stream::Stream;
 
 /// Prefetchers stop at a page's edge, so threads that keep to their own pages never pull at each other's lines.
@@ -22,6 +23,8 @@ pub(crate) struct MemoryMap {
     arena: Plan,
     /// For each variable, its place in a locker if it has none in the arena.
     pub(crate) locals: Vec<Option<Local>>,
+    /// For each set, where in the arena its second operand is packed, and whether that is done just before it.
+    pub(crate) reused: Vec<Option<(usize, bool)>>,
     /// A locker holds the kernels' scratch, then the local variables, then one set's operands.
     kernel_scratch: usize,
     room_bytes: usize,
@@ -30,7 +33,7 @@ pub(crate) struct MemoryMap {
 }
 
 impl MemoryMap {
-    pub(crate) fn new(program: &Program, kernel_scratch: usize, threads: usize) -> Self {
+    pub(crate) fn new(program: &Program, readers: Vec<Readers>, kernel_scratch: usize, threads: usize) -> Self {
         let Lives { in_arena, locals, room_bytes } = Lives::new(program);
         let needs = program.variables().zip(in_arena).map(|((_, variable), live)| match live {
             Some(live) if variable.storage == Storage::Scratch => {
@@ -38,13 +41,18 @@ impl MemoryMap {
             }
             _ => Need { bytes: 0, live: 0..=0 },
         });
-        let mut arena = plan(&needs.collect::<Vec<_>>());
+        let (readers, packs): (Vec<_>, Vec<_>) = readers.into_iter().map(|Readers { sets, need }| (sets, need)).unzip();
+        let mut arena = plan(&needs.chain(packs).collect::<Vec<_>>());
+        let mut reused = vec![None; program.sets().len()];
+        for (sets, &offset) in readers.iter().zip(&arena.offsets[program.variables().len()..]) {
+            sets.iter().for_each(|&set| reused[set] = Some((offset, set == sets[0])));
+        }
         arena.bytes = round_up(arena.bytes, PAGE);
         let kernel_scratch = round_up(kernel_scratch, ALIGNMENT);
         let operands = program.sets().iter().map(|set| set.operands().len()).max().unwrap_or(0);
         let locker_bytes =
             round_up(kernel_scratch.saturating_add(room_bytes).saturating_add(operands * size_of::<*mut u8>()), PAGE);
-        Self { arena, locals, kernel_scratch, room_bytes, locker_bytes, threads }
+        Self { arena, locals, reused, kernel_scratch, room_bytes, locker_bytes, threads }
     }
 
     /// Saturates at `usize::MAX`, which no system grants.
@@ -59,12 +67,12 @@ fn round_up(bytes: usize, multiple: usize) -> usize {
 
 #[derive(Debug)]
 pub(crate) struct Workspace {
-    pages: Pages,
+    pub(crate) pages: Pages,
     /// The start of each operand's variable, set after set. An entry for a port holds only while that is bound.
     pub(crate) operands: Vec<*mut u8>,
     /// For each set, its second operand in the [`Packs`](crate::Packs) of this `edition`, if that is there.
     pub(crate) packed: Vec<Option<*const u8>>,
-    pub(crate) edition: u64,
+    pub(crate) edition: Option<u64>,
     /// For each variable, whether the present step has bound it.
     pub(crate) is_bound: Vec<bool>,
     /// Those of the present step, if it iterates.
@@ -99,7 +107,7 @@ impl Workspace {
         Ok(Box::new(Self {
             operands: operands.collect(),
             packed: vec![None; program.sets().len()],
-            edition: 0,
+            edition: None,
             is_bound,
             streams,
             staging: Vec::new(),

@@ -28,8 +28,7 @@ pub(crate) enum Code {
     Reduce(ReduceKernel),
     Matmul(MatmulKernel),
     Conv(ConvKernel),
-    /// With what runs the blocks that it does not take.
-    Depthwise(DepthwiseKernel, Box<ConvKernel>),
+    Depthwise(DepthwiseKernel),
     Winograd(WinogradKernel),
     Pool(PoolKernel),
     PoolGrad(PoolKernel),
@@ -74,13 +73,10 @@ impl Code {
                 let (gemm, epilogue) = (Gemm::new(cpu, contraction.partials)?, Routine::new(&contraction.epilogue)?);
                 match &contraction.product {
                     Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
-                    product => {
-                        let general = ConvKernel::new(product, computation.operands(), gemm, epilogue)?;
-                        match DepthwiseKernel::new(computation, contraction, layouts, cpu) {
-                            Some(depthwise) => Self::Depthwise(depthwise, general.into()),
-                            None => Self::Conv(general),
-                        }
-                    }
+                    product => match DepthwiseKernel::new(computation, contraction, layouts) {
+                        Some(depthwise) => Self::Depthwise(depthwise),
+                        None => Self::Conv(ConvKernel::new(product, computation.operands(), gemm, epilogue, cpu)?),
+                    },
                 }
             }
             Primitive::Pool(pool) => Self::Pool(PoolKernel::new(pool)?),
@@ -95,8 +91,13 @@ impl Code {
         })
     }
 
-    pub(crate) fn gains_by_packing(&self) -> bool {
-        matches!(self, Self::Conv(_)) || matches!(self, Self::Matmul(matmul) if matmul.gains_by_packing)
+    /// Its product, if that is faster with its right factor packed already.
+    pub(crate) fn gains_by_packing(&self) -> Option<&Gemm> {
+        match self {
+            Self::Conv(conv) => Some(&conv.gemm),
+            Self::Matmul(matmul) if matmul.gains_by_packing => Some(&matmul.gemm),
+            _ => None,
+        }
     }
 
     pub(crate) fn scratch_bytes(&self, computation: &Computation, block: &[usize]) -> usize {
@@ -105,9 +106,7 @@ impl Code {
             Self::Reduce(reduce) => reduce.scratch_bytes(),
             Self::Matmul(matmul) => matmul.scratch_bytes(block),
             Self::Conv(conv) => conv.scratch_bytes(computation.operands(), block),
-            Self::Depthwise(depthwise, general) => {
-                depthwise.scratch_bytes().max(general.scratch_bytes(computation.operands(), block))
-            }
+            Self::Depthwise(depthwise) => depthwise.scratch_bytes(),
             Self::Winograd(winograd) => winograd.scratch_bytes(),
             Self::Pool(pool) | Self::PoolGrad(pool) => pool.scratch_bytes(),
             Self::Softmax(_) | Self::CrossEntropy(_) | Self::Random(_) | Self::FloatCheck => 0,
@@ -123,8 +122,7 @@ impl Code {
             Self::Reduce(reduce) => reduce.run(simd, call),
             Self::Matmul(matmul) => matmul.run(simd, call),
             Self::Conv(conv) => conv.run(simd, call),
-            Self::Depthwise(depthwise, _) if DepthwiseKernel::takes::<S>(call.block) => depthwise.run(simd, call),
-            Self::Depthwise(_, general) => general.run(simd, call),
+            Self::Depthwise(depthwise) => depthwise.run(simd, call),
             Self::Winograd(winograd) => winograd.run(simd, call),
             Self::Pool(pool) => pool.forward(simd, call),
             Self::PoolGrad(pool) => pool.backward(simd, call),

@@ -19,11 +19,13 @@ pub enum InstructionSet {
     Avx2,
     /// AVX-512.
     Avx512,
+    /// NEON, on 64-bit Arm.
+    Neon,
 }
 
 impl InstructionSet {
     /// Every instruction set, whether or not this processor has it.
-    pub const ALL: &[Self] = &[Self::Portable, Self::Portable8, Self::Portable16, Self::Avx2, Self::Avx512];
+    pub const ALL: &[Self] = &[Self::Portable, Self::Portable8, Self::Portable16, Self::Avx2, Self::Avx512, Self::Neon];
 
     /// The name in options and reports.
     pub fn name(self) -> &'static str {
@@ -33,6 +35,7 @@ impl InstructionSet {
             Self::Portable16 => "portable16",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         }
     }
 
@@ -46,13 +49,22 @@ impl InstructionSet {
             Self::Avx512 => Self::Avx2.is_available() && is_x86_feature_detected!("avx512f"),
             #[cfg(not(target_arch = "x86_64"))]
             Self::Avx2 | Self::Avx512 => false,
+            Self::Neon => cfg!(target_arch = "aarch64"),
         }
+    }
+
+    fn multiplies_bf16(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Avx512 {
+            return is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512bw");
+        }
+        self == Self::Portable16
     }
 
     /// The `f32` values in one vector.
     pub(crate) const fn lanes(self) -> usize {
         match self {
-            Self::Portable => 4,
+            Self::Portable | Self::Neon => 4,
             Self::Portable8 | Self::Avx2 => 8,
             Self::Portable16 | Self::Avx512 => 16,
         }
@@ -68,9 +80,9 @@ impl fmt::Display for InstructionSet {
 /// The rows of a product that stay in registers.
 pub(crate) const TILE_ROWS: usize = 6;
 
-/// The vectors in each of those rows: 12 sums for 16 registers, 24 for the 32 that come with 16 lanes.
+/// The vectors in each of those rows: 12 sums for 16 registers, 24 for the 32 of AVX-512 and of NEON.
 pub(crate) const fn tile_vectors(lanes: usize) -> usize {
-    if lanes == 16 { 4 } else { 2 }
+    if lanes == 16 || (lanes == 4 && cfg!(target_arch = "aarch64")) { 4 } else { 2 }
 }
 
 /// An instruction set that this processor is proven to have, and the size of its cache.
@@ -78,14 +90,21 @@ pub(crate) const fn tile_vectors(lanes: usize) -> usize {
 pub struct Cpu {
     instruction_set: InstructionSet,
     cache_bytes: usize,
+    has_bf16_products: bool,
 }
 
 impl Cpu {
     /// This processor at its fastest.
     pub fn detect() -> Self {
         static CACHE_BYTES: LazyLock<usize> = LazyLock::new(|| second_level_cache().unwrap_or(512 << 10));
-        let fastest = [InstructionSet::Avx512, InstructionSet::Avx2].into_iter().find(|set| set.is_available());
-        Self { instruction_set: fastest.unwrap_or(InstructionSet::Portable), cache_bytes: *CACHE_BYTES }
+        let fastest = [InstructionSet::Avx512, InstructionSet::Avx2, InstructionSet::Neon]
+            .into_iter()
+            .find(|set| set.is_available());
+        Self {
+            instruction_set: fastest.unwrap_or(InstructionSet::Portable),
+            cache_bytes: *CACHE_BYTES,
+            has_bf16_products: false,
+        }
     }
 
     /// This processor, kept to `instruction_set`.
@@ -94,6 +113,18 @@ impl Cpu {
             return Err(KernelError::Unavailable { wanted: instruction_set, fastest: Self::detect().instruction_set });
         }
         Ok(Self { instruction_set, ..Self::detect() })
+    }
+
+    /// The same, but matmuls and convolutions round their factors to `bf16` where that is faster. Sums stay `f32`.
+    ///
+    /// `None` without the instructions: AVX-512 with its BF16 extension, which [`InstructionSet::Portable16`] imitates.
+    pub fn with_bf16_products(self) -> Option<Self> {
+        self.instruction_set.multiplies_bf16().then_some(Self { has_bf16_products: true, ..self })
+    }
+
+    /// Whether products may round their factors to `bf16`.
+    pub fn has_bf16_products(&self) -> bool {
+        self.has_bf16_products
     }
 
     /// The instructions that kernels will use.

@@ -68,6 +68,12 @@ pub(crate) fn to_bf16(x: f32) -> u16 {
     (round_to_bf16(x).to_bits() >> 16) as u16
 }
 
+/// As the processors' instructions round, for which a subnormal is zero.
+#[inline(always)]
+pub(crate) fn to_normal_bf16(x: f32) -> u16 {
+    to_bf16(if x.to_bits() & EXPONENT == 0 { f32::from_bits(x.to_bits() & SIGN) } else { x })
+}
+
 #[cfg(test)]
 mod tests {
     use poptorch_tensor::{bf16, f16};

@@ -61,8 +61,8 @@ impl Kernel {
         let small = is_whole.then(|| SmallKernel::new(computation, layouts, cpu)).flatten();
         let scratch_bytes = code.as_ref().map_or(0, |code| code.scratch_bytes(computation, largest_block));
         let scratch_bytes = scratch_bytes.max(small.as_ref().map_or(0, SmallKernel::scratch_bytes));
-        let may_pack = small.is_none() && code.as_ref().is_some_and(Code::gains_by_packing);
-        let packing = may_pack.then(|| Packing::new(computation, &layouts[1], cpu)).flatten();
+        let gemm = code.as_ref().filter(|_| small.is_none()).and_then(Code::gains_by_packing);
+        let packing = gemm.and_then(|gemm| Packing::new(computation, &layouts[1], gemm.is_in_pairs(), cpu));
         let (computation, layouts, largest_block) = (computation.clone(), layouts.to_vec(), largest_block.into());
         Ok(Self { computation, layouts, largest_block, cpu: *cpu, code, small, scratch_bytes, packing })
     }

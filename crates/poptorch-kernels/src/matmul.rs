@@ -14,7 +14,7 @@ const MOST_ROWS_TO_GAIN: usize = 512;
 
 #[derive(Debug)]
 pub(crate) struct MatmulKernel {
-    gemm: Gemm,
+    pub(crate) gemm: Gemm,
     epilogue: Routine,
     /// Which factor gives the rows: 0, or 1 to compute the transposed product, which has the same bits.
     left: usize,
@@ -25,8 +25,13 @@ pub(crate) struct MatmulKernel {
 impl MatmulKernel {
     pub(crate) fn new(gemm: Gemm, epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
         let left = usize::from(estimate(1, layouts, block, cpu) < estimate(0, layouts, block, cpu));
-        let gains_by_packing =
-            block.len() == 3 && block[0] <= MOST_ROWS_TO_GAIN && layouts[layouts.len() - 1].strides()[1] == 1;
+        let [a, b] = [0, 1].map(|factor| &layouts[factor].shape()[block.len() - 3..]);
+        let gemm = gemm.rounding_for(cpu, [a[0], b[1], a[1]]);
+        // A part of the depth might end in the middle of a packed pair.
+        let gains_by_packing = block.len() == 3
+            && block[0] <= MOST_ROWS_TO_GAIN
+            && layouts[layouts.len() - 1].strides()[1] == 1
+            && (!gemm.is_in_pairs() || block[2] == a[1]);
         Self { gemm: if block.len() > 3 { gemm.skipping_zeros() } else { gemm }, epilogue, left, gains_by_packing }
     }
 

@@ -3,10 +3,10 @@
 use poptorch_primitive::{Computation, Layout, Primitive, Product};
 use smallvec::SmallVec;
 
-use crate::Cpu;
 use crate::gemm::{Packed, parts};
 use crate::nest::{Level, Nest};
 use crate::simd::{Simd, memory, with_simd};
+use crate::{Cpu, half};
 
 /// Fewer values are as fast to pack again.
 const LEAST_VALUES: usize = 1024;
@@ -18,12 +18,14 @@ pub struct Packing {
     /// The count and the stride of the columns, and of each loop of the depth from the outermost in.
     columns: (usize, isize),
     depth: SmallVec<[(usize, isize); 4]>,
+    /// Whether two steps share a word, as `bf16`.
+    in_pairs: bool,
     cpu: Cpu,
 }
 
 impl Packing {
     /// For a matmul of two matrices or an ungrouped convolution, whose right factor has this `layout`.
-    pub(crate) fn new(computation: &Computation, layout: &Layout, cpu: &Cpu) -> Option<Self> {
+    pub(crate) fn new(computation: &Computation, layout: &Layout, in_pairs: bool, cpu: &Cpu) -> Option<Self> {
         let Primitive::Contraction(contraction) = computation.primitive() else { return None };
         let mut axes: SmallVec<[_; 4]> = layout.shape().iter().copied().zip(layout.strides().iter().copied()).collect();
         let columns = match &contraction.product {
@@ -31,9 +33,10 @@ impl Packing {
             Product::Conv(conv) if conv.groups == 1 => axes.remove(0),
             _ => return None,
         };
+        axes.rotate_left(usize::from(in_pairs));
         let is_worth_it =
             layout.shape().elements() >= LEAST_VALUES && layout.is_injective() && 2 * columns.0 > cpu.tile().1;
-        is_worth_it.then(|| Self { offset: layout.offset(), columns, depth: axes, cpu: *cpu })
+        is_worth_it.then(|| Self { offset: layout.offset(), columns, depth: axes, in_pairs, cpu: *cpu })
     }
 
     /// The size of the packed form.
@@ -47,14 +50,36 @@ impl Packing {
     /// `operand` is as [`Kernel::run`](crate::Kernel::run) takes it, and all of it is valid to read. `to` is aligned to
     /// 64 bytes, and holds [`bytes`](Self::bytes) zeros.
     pub unsafe fn fill(&self, operand: *const u8, to: *mut u8) {
+        let from = operand.cast::<f32>().wrapping_offset(self.offset);
         // SAFETY: promised by the caller.
-        with_simd!(&self.cpu, |simd| unsafe {
-            self.fill_with(simd, operand.cast::<f32>().wrapping_offset(self.offset), to.cast())
-        });
+        unsafe {
+            match self.in_pairs {
+                true => self.fill_pairs(from, to.cast()),
+                false => with_simd!(&self.cpu, |simd| self.fill_with(simd, from, to.cast())),
+            }
+        }
+    }
+
+    unsafe fn fill_pairs(&self, from: *const f32, to: *mut u16) {
+        let (depth, tile, stride) = (self.steps(), self.cpu.tile().1, self.columns.1);
+        for (number, panel) in parts(0..self.columns.0, tile).enumerate() {
+            for step in 0..depth.count() {
+                let from = from.wrapping_offset(panel.start as isize * stride + depth.offsets(step)[0]);
+                let to = to.wrapping_add(2 * (number * self.panel_step() + step / 2 * tile) + step % 2);
+                for column in 0..panel.len() {
+                    // SAFETY: promised to `fill`.
+                    unsafe { *to.add(2 * column) = half::to_normal_bf16(*from.offset(column as isize * stride)) };
+                }
+            }
+        }
+    }
+
+    fn steps(&self) -> Nest<1> {
+        self.depth.iter().map(|&(size, stride)| Level::new(size, [stride])).collect()
     }
 
     unsafe fn fill_with<S: Simd>(&self, simd: S, from: *const f32, to: *mut f32) {
-        let mut depth: Nest<1> = self.depth.iter().map(|&(size, stride)| Level::new(size, [stride])).collect();
+        let mut depth = self.steps();
         let (run, tile, stride) = (depth.pop(), self.cpu.tile().1, self.columns.1);
         for (number, panel) in parts(0..self.columns.0, tile).enumerate() {
             for turn in 0..depth.count() {
@@ -86,6 +111,7 @@ impl Packing {
 
     /// An odd number of steps, so that panels start in different sets of the cache.
     fn panel_step(&self) -> usize {
-        (self.depth.iter().map(|&(size, _)| size).product::<usize>() | 1) * self.cpu.tile().1
+        let steps: usize = self.depth.iter().map(|&(size, _)| size).product();
+        (steps.div_ceil(1 + usize::from(self.in_pairs)) | 1) * self.cpu.tile().1
     }
 }

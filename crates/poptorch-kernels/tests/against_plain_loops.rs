@@ -12,7 +12,7 @@ use poptorch_tensor::DType::{BF16, Bool, F16, F32, F64, I64, U8};
 use poptorch_tensor::{Shape, Tensor};
 use rand::Rng;
 use rand::seq::IndexedRandom;
-use support::{Random, check, cpus, for_seeds, odd_size, tensor};
+use support::{Random, check, cpus, cpus_of_every_precision, for_seeds, odd_size, tensor};
 
 const EXACT: f64 = 0.0;
 
@@ -38,6 +38,51 @@ fn check_product(random: &mut Random, product: Product, a: &[usize], b: &[usize]
         inputs.push(tensor(random, F32, &bias));
     }
     check(random, Contraction::new(product, epilogue), &inputs, &[a, b, &shape], EXACT);
+}
+
+/// Chains of the steps that tiles can take in their registers, in that order or another.
+#[test]
+fn simple_epilogues() {
+    for_seeds(300, |random| {
+        let [m, k, n] = [17, 33, 97].map(|limit| odd_size(random, limit));
+        let mut inputs = vec![tensor(random, F32, &[m, k]), tensor(random, F32, &[k, n])];
+        let mut steps: Vec<_> = (0..random.random_range(1..4)).map(|_| random.random_range(0..6)).collect();
+        steps.sort_by_key(|&step| if m % 2 == 0 { 0 } else { step });
+        let mut operand = |random: &mut Random| {
+            let shape = *[[1, n], [1, n], [m, n], [m, 1], [1, 1]].choose(random).unwrap();
+            inputs.push(tensor(random, F32, &shape));
+            Term::arg(inputs.len() - 2)
+        };
+        let result = steps.into_iter().fold(Term::arg(0), |x, step| match step {
+            0 => x * operand(random) + operand(random),
+            1 => x * operand(random),
+            2 => x + operand(random),
+            3 => operand(random).binary(BinaryOp::LessEqual, 0.0).select(Term::constant(F32, 0.0), x),
+            4 => x.max(0.0),
+            _ => x.binary(BinaryOp::Min, 6.0),
+        });
+        let epilogue = Expr::new(&vec![F32; inputs.len() - 1], &[result]).unwrap();
+        let shapes = [[m, k], [k, n]].into_iter().chain([[m, n]; 6]).collect::<Vec<_>>();
+        let shapes: Vec<_> = shapes.iter().map(|shape| &shape[..]).collect();
+        check(random, Contraction::new(Product::Matmul, epilogue), &inputs, &shapes, 1e-5);
+    });
+}
+
+/// Products that are large enough for a processor to take them in `bf16`.
+#[test]
+fn products_with_no_short_side() {
+    for_seeds(10, |random| {
+        let [m, k, n] = [80, 300, 80].map(|limit| random.random_range(48..limit));
+        check_product(random, Product::Matmul, &[m, k], &[k, n]);
+        let [size, stride] = [2, 2].map(|limit| random.random_range(1..=limit));
+        let conv = Conv::new(vec![Window::new(size, stride, 1, (size - 1, 0)); 2], 1);
+        let (input, weights): (Shape, Shape) =
+            ([1, m.min(51), 7 * stride, 7 * stride].into(), [n, m.min(51), size, size].into());
+        let output = Product::Conv(conv.clone()).shape(&input, &weights).unwrap();
+        check_product(random, Product::Conv(conv.clone()), &input, &weights);
+        check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, &weights);
+        check_product(random, Product::ConvFilterGrad(conv), &input, &output);
+    });
 }
 
 #[test]
@@ -85,7 +130,7 @@ fn large_matmul() {
                 let [[a0, a1], [b0, b1]] = [0, 1].map(|at| [0, 1].map(|axis| layouts[at].strides()[axis] as usize));
                 let sum = |at: usize| (0..k).map(|p| a[at / n * a0 + p * a1] * b[p * b0 + at % n * b1]).sum();
                 let (expected, block): (Vec<f32>, _) = ((0..m * n).map(sum).collect(), matmul.whole());
-                for cpu in cpus() {
+                for cpu in cpus_of_every_precision() {
                     let mut outputs = [Tensor::zeros(matmul.outputs()[0].clone()).unwrap()];
                     Kernel::new(&matmul, &layouts, &block.shape(), &cpu)
                         .unwrap()
@@ -265,6 +310,31 @@ fn functions_are_within_four_units_in_the_last_place() {
             }
         }
     }
+}
+
+#[test]
+fn activations_that_run_as_one_instruction() {
+    let x = Term::arg(0);
+    let sigmoid = 1.0 / (x.unary(UnaryOp::Neg).unary(UnaryOp::Exp) + 1.0);
+    let cubic = (&x + &x * &x * &x * 0.044_715) * (2.0 / std::f64::consts::PI).sqrt();
+    let terms = [
+        &sigmoid * &x,
+        &x * (((&x * 0.5_f64.sqrt()).unary(UnaryOp::Erf) + 1.0) * 0.5),
+        &x * 0.5 * (cubic.unary(UnaryOp::Tanh) + 1.0),
+        &x * (&x + 3.0).max(0.0).min(6.0) / 6.0,
+        &x * &sigmoid + &sigmoid,
+        sigmoid,
+    ];
+    let edges = [f32::INFINITY, f32::NAN, 1e30, 1e10, 88.5, 87.5, 0.0].into_iter().flat_map(|x| [x, -x]);
+    let xs: Vec<_> = (-2000..2000).map(|step| step as f32 / 19.0).chain(edges).collect();
+    for_seeds(3, |random| {
+        for term in &terms {
+            let expr = Expr::new(&[F32], std::slice::from_ref(term)).unwrap();
+            check(random, Map::new([xs.len()], expr.clone()), &[Tensor::new([xs.len()], &xs).unwrap()], &[], 1e-6);
+            let factors = [tensor(random, F32, &[11, 5]), tensor(random, F32, &[5, 112])];
+            check(random, Contraction::new(Product::Matmul, expr), &factors, &[], 1e-6);
+        }
+    });
 }
 
 #[test]

@@ -41,5 +41,6 @@ pub use key::{Key, Kind, Status};
 pub use options::Options;
 pub use typed::{
     ConnectionType, DeviceKind, DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy,
-    OutputMode, PartialsType, PatternsLevel, Reduction, SyncPattern, SyntheticData, TensorClass, TrackedGradients,
+    OutputMode, PartialsType, PatternsLevel, ProductPrecision, Reduction, SyncPattern, SyntheticData, TensorClass,
+    TrackedGradients,
 };

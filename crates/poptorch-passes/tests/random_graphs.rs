@@ -58,7 +58,12 @@ fn check_schedule(step: &Graph) {
     };
     for (state, value) in step.updates() {
         for (_, node) in step.nodes().skip(step.producer(value).index() + 1) {
-            assert!(!node.primitive().is_some_and(Primitive::can_fault), "{step}");
+            // A gather's gradient cannot fault on indices that the gather has read.
+            let is_checked = matches!(node.primitive(), Some(Primitive::ScatterAdd(_)))
+                && step.nodes().take(step.producer(value).index()).any(|(_, earlier)| {
+                    matches!(earlier.primitive(), Some(Primitive::Gather(_))) && earlier.inputs()[1] == node.inputs()[1]
+                });
+            assert!(is_checked || !node.primitive().is_some_and(Primitive::can_fault), "{step}");
             assert!(node.inputs().iter().all(|&input| storage(input) != state), "{:?}\n{step}", step.name(state));
         }
     }

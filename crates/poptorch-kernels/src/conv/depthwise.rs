@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use poptorch_primitive::{Computation, Contraction, Layout, Product, Window};
 
+use crate::Scratch;
 use crate::call::Call;
 use crate::gemm::{Epilogue, Finish, Spot, even_part, parts};
 use crate::lanes::{Machine, Routine};
 use crate::simd::{Simd, memory};
-use crate::{Cpu, Scratch};
 
 /// With two vectors to a position, the sums and a tap's weights fill the registers of AVX2.
 const POSITIONS: usize = 6;
@@ -37,29 +37,25 @@ struct Line<'a> {
     /// The lines of taps that fall on the input, each as a row of the group's channels for each tap.
     weights: *const f32,
     tap_lines: usize,
+    channels: usize,
     pitch: usize,
     finish: &'a Finish,
 }
 
 impl DepthwiseKernel {
-    /// `None` unless each group has one channel and one filter, and the channels are whole vectors of neighbours.
-    pub(crate) fn new(computation: &Computation, of: &Contraction, layouts: &[Layout], cpu: &Cpu) -> Option<Self> {
+    /// `None` unless each group has one channel and one filter, and the channels are neighbours.
+    pub(crate) fn new(computation: &Computation, of: &Contraction, layouts: &[Layout]) -> Option<Self> {
         let Product::Conv(conv) = &of.product else { return None };
         let windows: [Window; 2] = conv.windows[..].try_into().ok()?;
         let is_one_to_one =
             [&computation.inputs()[0], &computation.outputs()[0]].iter().all(|ty| ty.shape[1] == conv.groups);
         let fits = is_one_to_one
             && of.partials.is_none()
-            && conv.groups.is_multiple_of(cpu.instruction_set().lanes())
+            && conv.groups > 1
             && layouts[0].strides()[1] == 1
             && layouts[1].strides()[2..] == [windows[1].size as isize, 1]
             && windows[0].size.saturating_mul(windows[1].size) <= MAX_TAPS;
         fits.then(|| Some(Self { windows, epilogue: Routine::new(&of.epilogue)? }))?
-    }
-
-    /// Whether it can run `block`, whose channels must be whole vectors too.
-    pub(crate) fn takes<S: Simd>(block: &[Range<usize>]) -> bool {
-        block[1].len().is_multiple_of(S::LANES) && !block.iter().any(Range::is_empty)
     }
 
     pub(crate) fn scratch_bytes(&self) -> usize {
@@ -68,6 +64,9 @@ impl DepthwiseKernel {
     }
 
     pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) {
+        if call.block.iter().any(Range::is_empty) {
+            return;
+        }
         let (block, [down, across], mut scratch) = (call.block, self.windows, call.scratch);
         let (taps, strides, shape) = (down.size * across.size, call.strides(0), &call.types[0].shape);
         let (weights, sums) = (scratch.take::<f32>(taps * GROUP), scratch.take::<f32>(POSITIONS * GROUP));
@@ -76,13 +75,16 @@ impl DepthwiseKernel {
         let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, axes, 1, &mut scratch);
         let in_registers = epilogue.in_registers();
         for group in parts(block[1].clone(), even_part(block[1].len(), GROUP, 2 * S::LANES)) {
-            let (filters, pitch) =
-                ((call.address::<f32>(1, [group.start]).cast_const(), call.strides(1)[0]), group.len());
+            let (filters, pitch) = (
+                (call.address::<f32>(1, [group.start]).cast_const(), call.strides(1)[0]),
+                group.len().next_multiple_of(S::LANES),
+            );
+            let channels = group.len();
             let (columns, storing) = (group.start - corner[1]..group.end - corner[1], Finish::storing(sums, pitch));
             // SAFETY: the group's filters lie in the block's region, and fit the buffer.
             simd.compile(
                 #[inline(always)]
-                move || unsafe { memory::transpose(simd, filters, (taps, pitch), (weights, pitch)) },
+                move || unsafe { memory::transpose(simd, filters, (taps, channels), (weights, pitch)) },
             );
             let lines = block[0].clone().flat_map(|image| block[2].clone().map(move |y| (image, y)));
             for (number, (image, y)) in lines.enumerate() {
@@ -97,6 +99,7 @@ impl DepthwiseKernel {
                     window: across,
                     weights: weights.wrapping_add(first_tap * across.size * pitch),
                     tap_lines: (0..down.size).filter(is_inside).count(),
+                    channels,
                     pitch,
                     finish: in_registers.as_ref().unwrap_or(&storing),
                 };
@@ -105,9 +108,9 @@ impl DepthwiseKernel {
                     // SAFETY: the positions and the group lie in the block, and a tile's rows fit `sums`.
                     unsafe {
                         if in_registers.is_some() {
-                            line.run(simd, positions.start, Spot { row, column: columns.start, rows });
+                            line.run(simd, positions.start, Spot { row, column: columns.start, rows, lanes: S::LANES });
                         } else {
-                            line.run(simd, positions.start, Spot { row: 0, column: 0, rows });
+                            line.run(simd, positions.start, Spot { row: 0, column: 0, rows, lanes: S::LANES });
                             epilogue.finish(simd, row..row + rows, columns.clone(), sums, pitch);
                         }
                     }
@@ -138,12 +141,14 @@ impl Line<'_> {
             // SAFETY: promised to `run`.
             move || unsafe {
                 let mut channel = 0;
-                while channel + 2 * S::LANES <= self.pitch {
-                    self.tile::<S, 2, AT_EDGE>(simd, start, channel, spot);
+                while channel + 2 * S::LANES <= self.channels {
+                    self.tile::<S, 2, AT_EDGE>(simd, start, channel, Spot { lanes: S::LANES, ..spot });
                     channel += 2 * S::LANES;
                 }
-                if channel < self.pitch {
-                    self.tile::<S, 1, AT_EDGE>(simd, start, channel, spot);
+                while channel < self.channels {
+                    let lanes = S::LANES.min(self.channels - channel);
+                    self.tile::<S, 1, AT_EDGE>(simd, start, channel, Spot { lanes, ..spot });
+                    channel += S::LANES;
                 }
             },
         );
@@ -178,7 +183,9 @@ impl Line<'_> {
                             continue;
                         }
                         for vector in 0..VECTORS {
-                            let value = simd.load(first.wrapping_offset(row as isize * apart).add(vector * S::LANES));
+                            let place = first.wrapping_offset(row as isize * apart).add(vector * S::LANES);
+                            let value =
+                                if VECTORS == 1 { simd.load_first(place, spot.lanes) } else { simd.load(place) };
                             tile[row][vector] = simd.settle(simd.mul_add(value, factors[vector], tile[row][vector]));
                         }
                     }

@@ -9,8 +9,8 @@ use super::PerAxis;
 use crate::Scratch;
 use crate::call::Call;
 use crate::lanes::{Loop, Machine, Routine};
-use crate::nest::MAX_OPERANDS;
-use crate::simd::Simd;
+use crate::nest::{Level, MAX_OPERANDS, Nest};
+use crate::simd::{Simd, memory};
 
 /// A cache line between positions, whose channels would otherwise fall in the same few sets of the cache.
 const GAP: usize = 16;
@@ -78,7 +78,12 @@ impl Padder {
         let target = start.wrapping_offset(inset.sum());
         let level = |&axis: &usize| Loop::new(present[axis].len(), [source_strides[axis], strides[axis]]);
         let (mut machine, mut corners) =
-            (Machine::new::<S>(&self.copy, &mut call.scratch), [std::ptr::null_mut(); MAX_OPERANDS]);
+            (Machine::new::<S>(&self.copy, &mut call.scratch), [std::ptr::null_mut::<u8>(); MAX_OPERANDS]);
+        let mut runs: Nest<2> = order[1..]
+            .iter()
+            .map(|&axis| Level::new(present[axis].len(), [source_strides[axis], strides[axis]]))
+            .collect();
+        let (run, rows) = (runs.pop(), runs.pop());
         // An image at a time, so that its zeros are still in cache when most of them are overwritten.
         for image in 0..wanted[0].len() as isize {
             corners[0] = source.wrapping_offset(image * source_strides[0]).cast();
@@ -86,9 +91,37 @@ impl Padder {
             // SAFETY: the copy goes from the region to the inside of the box, which was taken above.
             unsafe {
                 start.offset(image * strides[0]).write_bytes(0, strides[0] as usize);
-                machine.map(simd, &corners, order[1..].iter().map(level).collect());
+                if run.strides == [1, 1] {
+                    copy_runs(simd, [corners[0].cast(), corners[1].cast()], (&runs, rows), run.size);
+                } else {
+                    machine.map(simd, &corners, order[1..].iter().map(level).collect());
+                }
             }
         }
         Image { start, strides }
     }
+}
+
+/// Copies a run of `length` values from the first corner to the second, at each of the `rows` of each turn of `outer`.
+unsafe fn copy_runs<S: Simd>(simd: S, corners: [*mut f32; 2], (outer, rows): (&Nest<2>, Level<2>), length: usize) {
+    simd.compile(
+        #[inline(always)]
+        || {
+            for turn in 0..outer.count() {
+                let offsets = outer.offsets(turn);
+                for row in 0..rows.size as isize {
+                    let [from, to] = [0, 1].map(|at| corners[at].wrapping_offset(offsets[at] + row * rows.strides[at]));
+                    memory::for_each_vector::<S, 0>(
+                        length,
+                        [],
+                        #[inline(always)]
+                        // SAFETY: promised by the caller.
+                        |at, lanes, []| unsafe {
+                            memory::store(simd, to.offset(at), 1, lanes, memory::load(simd, from.offset(at), 1, lanes));
+                        },
+                    );
+                }
+            }
+        },
+    );
 }

@@ -91,12 +91,12 @@ impl ConvKernel {
                 let left = Factor {
                     start: start.wrapping_offset(inset),
                     outer: Offsets::new([(block[0].len(), strides[0])].into_iter().chain(sites), &mut scratch),
-                    depth: Offsets::new([(each, strides[1])].into_iter().chain(taps), &mut scratch),
+                    depth: Offsets::new(self.depth((each, strides[1]), taps), &mut scratch),
                 };
                 let right = Factor {
                     start: call.address(1, first_weight),
                     outer: Offsets::new([(channels.len(), column_stride)], &mut scratch),
-                    depth: Offsets::new([(each, weights[0])].into_iter().chain(weight_taps), &mut scratch),
+                    depth: Offsets::new(self.depth((each, weights[0]), weight_taps), &mut scratch),
                 };
                 let rows = [(0, block[0].len(), 1)].into_iter().chain(rows);
                 let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);

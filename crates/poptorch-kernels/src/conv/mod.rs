@@ -14,12 +14,12 @@ use poptorch_primitive::{Conv, Product};
 use poptorch_tensor::TensorType;
 use smallvec::SmallVec;
 
-use crate::Scratch;
 use crate::call::Call;
 use crate::gemm::{Epilogue, Factor, Gemm, Packed, channelwise};
 use crate::lanes::{Machine, Routine};
 use crate::nest::{MAX_RANK, Offsets};
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
+use crate::{Cpu, Scratch};
 pub(crate) use depthwise::DepthwiseKernel;
 use image::{Image, Padder};
 
@@ -37,14 +37,20 @@ enum Direction {
 pub(crate) struct ConvKernel {
     direction: Direction,
     conv: Conv,
-    gemm: Gemm,
+    pub(crate) gemm: Gemm,
     epilogue: Routine,
     padder: Padder,
     is_depthwise: bool,
 }
 
 impl ConvKernel {
-    pub(crate) fn new(product: &Product, types: &[TensorType], gemm: Gemm, epilogue: Routine) -> Option<Self> {
+    pub(crate) fn new(
+        product: &Product,
+        types: &[TensorType],
+        gemm: Gemm,
+        epilogue: Routine,
+        cpu: &Cpu,
+    ) -> Option<Self> {
         let (direction, conv) = match product {
             Product::Conv(conv) => (Direction::Forward, conv),
             Product::ConvInputGrad(conv, _) => (Direction::InputGrad, conv),
@@ -55,6 +61,11 @@ impl ConvKernel {
         let is_one_to_one = conv.groups > 1 && [&types[0], other_image].iter().all(|ty| ty.shape[1] == conv.groups);
         let is_depthwise = is_one_to_one && !gemm.rounds_partial_sums();
         let padder = Padder::new(matches!(direction, Direction::FilterGrad) && !is_depthwise)?;
+        let (sites, channels) = (other_image.shape.with(1, 1).elements(), types[0].shape[1] / conv.groups);
+        let taps = self::product(conv.windows.iter().map(|window| window.size));
+        // Rounding goes by runs of channels, which a first layer has too few of.
+        let depth = if channels < MAX_LANES { channels } else { channels.saturating_mul(taps) };
+        let gemm = gemm.rounding_for(cpu, [sites, other_image.shape[1] / conv.groups, depth]);
         Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder, is_depthwise })
     }
 
@@ -102,6 +113,16 @@ impl ConvKernel {
         }
     }
 
+    /// The loops of a depth. Pairs are rounded from runs of channels, so for them the `channels` go innermost.
+    fn depth(
+        &self,
+        channels: (usize, isize),
+        taps: impl Iterator<Item = (usize, isize)>,
+    ) -> impl Iterator<Item = (usize, isize)> {
+        let (outer, inner) = if self.gemm.is_in_pairs() { (None, Some(channels)) } else { (Some(channels), None) };
+        outer.into_iter().chain(taps).chain(inner)
+    }
+
     /// `left` comes with the distance between the image's channels.
     unsafe fn multiply<S: Simd>(
         &self,
@@ -134,7 +155,10 @@ impl ConvKernel {
                 start: call.address(1, [filters.start]),
                 outer: Offsets::new([(filters.len(), strides[0])], &mut call.scratch),
                 depth: Offsets::new(
-                    (1..block.len()).map(|axis| (call.types[1].shape[axis], strides[axis])),
+                    self.depth(
+                        (channels, strides[1]),
+                        (2..block.len()).map(|axis| (call.types[1].shape[axis], strides[axis])),
+                    ),
                     &mut call.scratch,
                 ),
             };
@@ -198,7 +222,10 @@ impl ConvKernel {
             let scratch: &mut Scratch = &mut call.scratch;
             let sites = Offsets::new([(images.len(), strides[0])].into_iter().chain(sites), scratch);
             let in_group = if self.is_depthwise { 1 } else { channels.len() };
-            let depth = Offsets::new([(in_group, strides[1])].into_iter().chain(taps), scratch);
+            let depth = match self.direction {
+                Direction::FilterGrad => Offsets::new([(in_group, strides[1])].into_iter().chain(taps), scratch),
+                _ => Offsets::new(self.depth((in_group, strides[1]), taps), scratch),
+            };
             (Factor { start, outer: sites, depth }, strides[1])
         }
     }

@@ -7,7 +7,7 @@ use poptorch_tensor::DType;
 
 use super::ahead::Ahead;
 use super::pack::{PACKED_ROWS, PANEL_GAP};
-use super::{Factor, parts};
+use super::{Factor, pairs, parts};
 use crate::cpu::TILE_ROWS;
 use crate::simd::MAX_LANES;
 use crate::{Cpu, Scratch};
@@ -23,6 +23,8 @@ const MAX_STRETCH: usize = 1024;
 const SHORT_STRETCH: usize = 128;
 /// With no more rows than this, packing the right factor takes a noticeable share of the time.
 const FEW_ROWS: usize = 256;
+/// A product with a shorter side uses each value too few times to pay for rounding it.
+const LEAST_SIDE_TO_ROUND: usize = 48;
 
 /// Matrix products for one processor.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +35,7 @@ pub(crate) struct Gemm {
     /// The 16-bit type to which sums are rounded after each stretch.
     partials: Option<DType>,
     skips_zeros: bool,
+    in_pairs: bool,
 }
 
 /// The cuts of one product.
@@ -52,6 +55,7 @@ pub(super) struct Blocking {
     keeps_left: bool,
     pub(super) fetches_sums: bool,
     pub(super) skips_zeros: bool,
+    pub(super) in_pairs: bool,
     pub(super) partials: Option<DType>,
 }
 
@@ -80,6 +84,7 @@ impl Gemm {
             tile_columns,
             partials,
             skips_zeros: false,
+            in_pairs: false,
         };
         matches!(partials, None | Some(DType::F16 | DType::BF16)).then_some(gemm)
     }
@@ -87,6 +92,17 @@ impl Gemm {
     /// Looks for [runs of zeros](super::zeros) in the left factor.
     pub(crate) fn skipping_zeros(self) -> Self {
         Self { skips_zeros: true, ..self }
+    }
+
+    /// Rounds the factors to [`bf16`](super::pairs) if `cpu` does so, and that gains time for a whole product of so many
+    /// rows, columns and steps.
+    pub(crate) fn rounding_for(self, cpu: &Cpu, [rows, columns, depth]: [usize; 3]) -> Self {
+        let gains = rows.min(columns) >= LEAST_SIDE_TO_ROUND && depth >= LEAST_SIDE_TO_ROUND;
+        Self { in_pairs: cpu.has_bf16_products() && self.partials.is_none() && gains, ..self }
+    }
+
+    pub(crate) fn is_in_pairs(&self) -> bool {
+        self.in_pairs
     }
 
     pub(crate) fn rounds_partial_sums(&self) -> bool {
@@ -101,7 +117,8 @@ impl Gemm {
         let floats = [PACKED_ROWS * (deep + PANEL_GAP), self.packed_values.min(wide * deep) + wide * PANEL_GAP, sums]
             .map(Scratch::bytes_of::<f32>);
         let lists = [rows, columns, depth, depth, deep, PACKED_ROWS].map(Scratch::bytes_of::<isize>);
-        floats.into_iter().chain(lists).sum::<usize>() + Ahead::scratch_bytes()
+        let pairs = if self.in_pairs { pairs::Room::scratch_bytes(deep.div_ceil(2)) } else { 0 };
+        floats.into_iter().chain(lists).sum::<usize>() + pairs + Ahead::scratch_bytes()
     }
 
     pub(super) fn blocking(&self, left: &Factor, right: &Factor, ending: Ending, is_packed: bool) -> Blocking {
@@ -114,6 +131,7 @@ impl Gemm {
         let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
         let is_short = packs_left || (fetches_right && !is_packed && right.outer.step == Some(1));
         let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
+        let longest = if is_short && self.in_pairs { 2 * longest } else { longest };
         let longest = if self.partials.is_some() { Contraction::PARTIAL_TERMS } else { longest };
         let stretch = even_part(depth, longest.min(room / tile / MAX_LANES * MAX_LANES), MAX_LANES).min(depth).max(1);
         let group = even_part(columns, (room / stretch).min(MAX_COLUMNS) / tile * tile, tile);
@@ -136,7 +154,8 @@ impl Gemm {
             fetches_right,
             keeps_left: rows * depth <= self.packed_values,
             fetches_sums: stretch < depth && rows * pitch > self.packed_values / 2,
-            skips_zeros: self.skips_zeros,
+            skips_zeros: self.skips_zeros && !self.in_pairs,
+            in_pairs: self.in_pairs,
             partials: self.partials,
         }
     }
@@ -146,6 +165,11 @@ impl Blocking {
     /// Whether the depth takes several stretches.
     pub(super) fn is_deep(&self) -> bool {
         self.stretch < self.sizes[2]
+    }
+
+    /// Where some steps of the depth lie in a packed factor.
+    pub(super) fn packed_steps(&self, depth: &Range<usize>) -> Range<usize> {
+        if self.in_pairs { depth.start / 2..depth.end.div_ceil(2) } else { depth.clone() }
     }
 
     pub(super) fn fetches_left(&self, pass: &Pass) -> bool {
@@ -201,7 +225,7 @@ mod tests {
         for (tile_columns, packed_values) in
             [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
         {
-            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false };
+            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false, in_pairs: false };
             for (rows, columns, depth) in
                 sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
             {

@@ -2,8 +2,8 @@
 //!
 //! They do the very arithmetic of the routine that they stand for, so a result's bits do not depend on which runs.
 
-use crate::lanes::{Input, Link, Operation};
-use crate::simd::Simd;
+use crate::lanes::{Activation, Input, Link, Operation};
+use crate::simd::{Simd, memory};
 
 /// An operand as a matrix. Distances are in elements.
 #[derive(Clone, Copy)]
@@ -41,17 +41,27 @@ pub(crate) struct Finish {
     mask: Option<(Rows, Line)>,
     at_least: Option<f32>,
     at_most: Option<f32>,
+    /// It takes too many registers, so it runs on the tile when that has just been stored.
+    activation: Option<Activation>,
     /// The last operand that is read by rows, if any.
     read: Option<Rows>,
     output: Rows,
 }
 
-/// Where a tile lies in its product, and how many of its rows exist.
+/// Where a tile lies in its product, and how many of its rows and of its last vector's lanes exist.
 #[derive(Clone, Copy)]
 pub(crate) struct Spot {
     pub(crate) row: usize,
     pub(crate) column: usize,
     pub(crate) rows: usize,
+    pub(crate) lanes: usize,
+}
+
+impl Spot {
+    #[inline(always)]
+    fn lanes_of<S: Simd, const VECTORS: usize>(self, vector: usize) -> usize {
+        if vector + 1 < VECTORS { S::LANES } else { self.lanes }
+    }
 }
 
 impl Finish {
@@ -62,7 +72,7 @@ impl Finish {
 
     fn only(output: Rows) -> Self {
         let (add, multiply_add, multiply, multiply_add_rows, multiply_rows, add_rows) = Default::default();
-        let (has_middle, mask, at_least, at_most, read) = Default::default();
+        let (has_middle, mask, at_least, at_most, activation, read) = Default::default();
         Self {
             add,
             multiply_add,
@@ -74,6 +84,7 @@ impl Finish {
             mask,
             at_least,
             at_most,
+            activation,
             read,
             output,
         }
@@ -108,6 +119,7 @@ impl Finish {
                 (Operation::Masked, _, Some(b)) => (7, finish.mask = Some((rows(a)?, b))),
                 (Operation::AtLeast, ..) => (8, finish.at_least = Some(constant(a)?)),
                 (Operation::AtMost, ..) => (9, finish.at_most = Some(constant(a)?)),
+                (Operation::Activate(activation), ..) => (10, finish.activation = Some(activation)),
                 _ => return None,
             };
             next = (stage >= next).then_some(stage + 1)?;
@@ -137,13 +149,13 @@ impl Finish {
     ) {
         macro_rules! each {
             (|$x:ident $(, $line:ident)* $(; $rows:ident)?| $value:expr) => {{
-                $(let $line = $line.load::<S, VECTORS>(simd, spot.column);)*
+                $(let $line = $line.load::<S, VECTORS>(simd, spot);)*
                 for row in 0..ROWS {
                     $(let Some($rows) = $rows.row::<ROWS, SPARE>(spot, row) else { break };)?
                     for vector in 0..VECTORS {
                         let $x = tile[row][vector];
                         $(let $line = $line[vector];)*
-                        $(let $rows = simd.load($rows.add(vector * S::LANES));)?
+                        $(let $rows = memory::load(simd, $rows.add(vector * S::LANES), 1, spot.lanes_of::<S, VECTORS>(vector));)?
                         tile[row][vector] = simd.settle($value);
                     }
                 }
@@ -185,8 +197,17 @@ impl Finish {
             for row in 0..ROWS {
                 let Some(place) = self.output.row::<ROWS, SPARE>(spot, row) else { break };
                 for vector in 0..VECTORS {
-                    simd.store(place.add(vector * S::LANES), tile[row][vector]);
+                    memory::store(
+                        simd,
+                        place.add(vector * S::LANES),
+                        1,
+                        spot.lanes_of::<S, VECTORS>(vector),
+                        tile[row][vector],
+                    );
                 }
+            }
+            if let (Some(activation), Some(corner)) = (self.activation, self.output.row::<ROWS, SPARE>(spot, 0)) {
+                activation.apply::<S, VECTORS>(simd, corner, self.output.down, [spot.rows, spot.lanes]);
             }
         }
     }
@@ -194,7 +215,7 @@ impl Finish {
 
 impl Line {
     #[inline(always)]
-    unsafe fn load<S: Simd, const VECTORS: usize>(self, simd: S, column: usize) -> [S::Vector; VECTORS] {
+    unsafe fn load<S: Simd, const VECTORS: usize>(self, simd: S, spot: Spot) -> [S::Vector; VECTORS] {
         // SAFETY: promised to `apply`.
         unsafe {
             if self.is_uniform {
@@ -202,7 +223,8 @@ impl Line {
             }
             let mut vectors = [simd.splat(0.0); VECTORS];
             for (at, vector) in vectors.iter_mut().enumerate() {
-                *vector = simd.load(self.start.add(column + at * S::LANES));
+                *vector =
+                    memory::load(simd, self.start.add(spot.column + at * S::LANES), 1, spot.lanes_of::<S, VECTORS>(at));
             }
             vectors
         }

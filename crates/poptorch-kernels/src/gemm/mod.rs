@@ -13,6 +13,7 @@ pub(crate) mod channelwise;
 mod epilogue;
 mod finish;
 mod pack;
+mod pairs;
 mod tile;
 mod zeros;
 
@@ -54,8 +55,8 @@ impl Gemm {
     /// Multiplies `left` by `right`, whose `outer` offsets are evenly spaced, and passes the sums through `epilogue`.
     ///
     /// # Safety
-    /// Both factors are valid to read, as is the right one if it is `packed` already, and the epilogue's operands as it requires. `scratch` holds what is left of
-    /// [`scratch_bytes`](Self::scratch_bytes) after the factors' lists.
+    /// Both factors are valid to read, as is the right one if it is `packed` already, and the epilogue's operands as it
+    /// requires. `scratch` holds what is left of [`scratch_bytes`](Self::scratch_bytes) after the factors' lists.
     pub(crate) unsafe fn multiply<S: Simd>(
         &self,
         simd: S,
@@ -80,7 +81,9 @@ impl Gemm {
         unsafe {
             let packed_left = pack::room_for_left(packed_left, packed_steps, &mut scratch);
             let ahead = Ahead::new(&mut scratch);
-            let mut product = Product { left, right, packed, blocking, packed_left, finish, packed_right, sums, ahead };
+            let pairs = blocking.in_pairs.then(|| pairs::Room::new(blocking.stretch.div_ceil(2), &mut scratch));
+            let mut product =
+                Product { left, right, packed, blocking, packed_left, pairs, finish, packed_right, sums, ahead };
             let mut passes = blocking.passes().peekable();
             while let Some(pass) = passes.next() {
                 product.run(simd, &pass, passes.peek(), epilogue);
@@ -96,6 +99,7 @@ struct Product<'a> {
     packed: Option<Packed>,
     blocking: Blocking,
     packed_left: Factor<'a>,
+    pairs: Option<pairs::Room<'a>>,
     finish: Option<&'a Finish>,
     packed_right: *mut f32,
     sums: *mut f32,
@@ -107,15 +111,18 @@ impl Product<'_> {
         let (Pass { rows, columns, depth }, blocking) = (pass, self.blocking);
         // SAFETY: a pass lies inside the factors, and the buffers were sized by the same blocking.
         unsafe {
-            let panels = match self.packed {
-                Some(packed) => packed.panels::<S>(columns, depth.start),
-                None => {
-                    Panels::new(simd, self.right.slice(columns.clone(), depth.clone()), rows.len(), self.packed_right)
-                }
+            let right = self.right.slice(columns.clone(), depth.clone());
+            let pairs = if const { S::LANES == 16 } { self.pairs } else { None };
+            let panels = match (self.packed, pairs) {
+                (Some(packed), _) => packed.panels::<S>(columns, blocking.packed_steps(depth).start),
+                (None, Some(room)) => room.right(simd, right, self.packed_right),
+                (None, None) => Panels::new(simd, right, rows.len(), self.packed_right),
             };
             for group in parts(rows.clone(), PACKED_ROWS) {
                 let mut left = self.left.slice(group.clone(), depth.clone());
-                if blocking.packs_left {
+                if let Some(room) = pairs {
+                    left = room.left(simd, left);
+                } else if blocking.packs_left {
                     left = pack::left(simd, left, self.packed_left);
                 }
                 for strip in parts(group.clone(), blocking.strip) {
@@ -135,13 +142,8 @@ impl Product<'_> {
                             .map(|row| std::slice::from_raw_parts_mut(sums.add(row * blocking.pitch), columns.len()));
                         rows.for_each(|row| round(simd, partials, row));
                     }
-                    let done = match finish {
-                        Some(_) if columns.len().is_multiple_of(S::LANES) => columns.len(),
-                        Some(_) => columns.len() - columns.len() % (tile_vectors(S::LANES) * S::LANES),
-                        None => 0,
-                    };
-                    if finishes && done < columns.len() {
-                        epilogue.finish(simd, strip, columns.start + done..columns.end, sums.add(done), blocking.pitch);
+                    if finishes && finish.is_none() {
+                        epilogue.finish(simd, strip, columns.clone(), sums, blocking.pitch);
                     }
                 }
             }
@@ -162,7 +164,7 @@ impl Product<'_> {
             number: (strip.start - rows.start) / blocking.strip,
             of: rows.len().div_ceil(blocking.strip),
         };
-        let (end, count, share) = match blocking.packs_left {
+        let (end, count, share) = match blocking.packs_left || blocking.in_pairs {
             true => (group.end, PACKED_ROWS, share_of(group)),
             false => (strip.end, blocking.strip, Share::ALL),
         };
@@ -179,13 +181,15 @@ impl Product<'_> {
         if let Some(next) = next.filter(|_| blocking.fetches_right) {
             let share = share_of(&pass.rows);
             match self.packed {
-                Some(packed) => packed.look_ahead::<S>(&next.columns, &next.depth, share, &mut self.ahead),
+                Some(packed) => {
+                    packed.look_ahead::<S>(&next.columns, &blocking.packed_steps(&next.depth), share, &mut self.ahead)
+                }
                 None => self.ahead.factor(self.right.slice(next.columns.clone(), next.depth.clone()), share),
             }
         }
     }
 
-    /// Multiplies the `rows` of `left`. With a `finish`, that takes the sums of all whole vectors.
+    /// Multiplies the `rows` of `left`. With a `finish`, that takes the sums.
     unsafe fn multiply_strip<S: Simd>(
         &mut self,
         simd: S,
@@ -216,6 +220,7 @@ impl Product<'_> {
                     row: row + down,
                     column: column + first * width,
                     rows: tile.len(),
+                    lanes: (columns - 1) % S::LANES + 1,
                 };
                 let tiles = Tiles {
                     left: starts,
@@ -226,8 +231,9 @@ impl Product<'_> {
                     pitch,
                     continues,
                     count,
+                    in_pairs: self.blocking.in_pairs,
                     moves: [0, panels.panel_step, width],
-                    finish: finish.filter(|_| columns.is_multiple_of(S::LANES)).map(|(finish, at)| (finish, spot(at))),
+                    finish: finish.map(|(finish, at)| (finish, spot(at))),
                 };
                 // SAFETY: the tiles lie in the strip, whose sums are padded to whole vectors and an even number of rows.
                 unsafe { tiles.multiply(simd, tile.len(), columns.div_ceil(S::LANES), &mut ahead) };

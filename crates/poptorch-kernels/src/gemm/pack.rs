@@ -114,7 +114,12 @@ impl Panels {
                 }
             },
         );
-        Self { columns, start: packed, panel_step: tile * spaced, unpacked_step: None, are_finite: OnceCell::new() }
+        Self::packed(packed, columns, tile * spaced)
+    }
+
+    /// Panels that have been written, each as wide as its whole vectors.
+    pub(super) fn packed(start: *const f32, columns: usize, panel_step: usize) -> Self {
+        Self { columns, start, panel_step, unpacked_step: None, are_finite: OnceCell::new() }
     }
 
     /// Whether every value is finite. It looks only once.

@@ -21,6 +21,8 @@ pub(crate) struct Tiles<'a> {
     /// Whether `sums` already holds those of an earlier stretch of the depth.
     pub(crate) continues: bool,
     pub(crate) count: usize,
+    /// Whether the factors are [words of two `bf16`](super::pairs), which the processor must then multiply.
+    pub(crate) in_pairs: bool,
     /// How far the left factor, the right one and the sums move from one tile to the next.
     pub(crate) moves: [usize; 3],
     /// What takes the sums in place of `sums`, with the first tile's spot. The others lie beside it.
@@ -35,34 +37,54 @@ impl Tiles<'_> {
     pub(crate) unsafe fn multiply<S: Simd>(&self, simd: S, rows: usize, vectors: usize, ahead: &mut Bursts) {
         // SAFETY: promised by the caller.
         unsafe {
-            match vectors {
-                4 if const { tile_vectors(S::LANES) >= 4 } => self.with_width::<S, 4>(simd, rows, ahead),
-                3 if const { tile_vectors(S::LANES) >= 3 } => self.with_width::<S, 3>(simd, rows, ahead),
-                2 => self.with_width::<S, 2>(simd, rows, ahead),
-                _ => self.with_width::<S, 1>(simd, rows, ahead),
+            match self.in_pairs {
+                true if const { S::LANES == 16 } => self.with_type::<S, true>(simd, rows, vectors, ahead),
+                _ => self.with_type::<S, false>(simd, rows, vectors, ahead),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn with_width<S: Simd, const VECTORS: usize>(&self, simd: S, rows: usize, ahead: &mut Bursts) {
+    unsafe fn with_type<S: Simd, const PAIRS: bool>(&self, simd: S, rows: usize, vectors: usize, ahead: &mut Bursts) {
         // SAFETY: promised to `multiply`.
         unsafe {
-            match rows {
-                ..=2 => self.run::<S, 2, VECTORS>(simd, ahead),
-                3..=4 => self.run::<S, 4, VECTORS>(simd, ahead),
-                _ => self.run::<S, TILE_ROWS, VECTORS>(simd, ahead),
+            match vectors {
+                4 if const { tile_vectors(S::LANES) >= 4 } => self.with_width::<S, 4, PAIRS>(simd, rows, ahead),
+                3 if const { tile_vectors(S::LANES) >= 3 } => self.with_width::<S, 3, PAIRS>(simd, rows, ahead),
+                2 => self.with_width::<S, 2, PAIRS>(simd, rows, ahead),
+                _ => self.with_width::<S, 1, PAIRS>(simd, rows, ahead),
             }
         }
     }
 
-    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, ahead: &mut Bursts) {
+    #[inline(always)]
+    unsafe fn with_width<S: Simd, const VECTORS: usize, const PAIRS: bool>(
+        &self,
+        simd: S,
+        rows: usize,
+        ahead: &mut Bursts,
+    ) {
+        // SAFETY: promised to `multiply`.
+        unsafe {
+            match rows {
+                ..=2 => self.run::<S, 2, VECTORS, PAIRS>(simd, ahead),
+                3..=4 => self.run::<S, 4, VECTORS, PAIRS>(simd, ahead),
+                _ => self.run::<S, TILE_ROWS, VECTORS, PAIRS>(simd, ahead),
+            }
+        }
+    }
+
+    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
+        &self,
+        simd: S,
+        ahead: &mut Bursts,
+    ) {
         simd.compile(
             #[inline(always)]
             move || {
                 for number in 0..self.count {
                     // SAFETY: promised to `multiply`.
-                    unsafe { self.one::<S, ROWS, VECTORS>(simd, number, ahead) };
+                    unsafe { self.one::<S, ROWS, VECTORS, PAIRS>(simd, number, ahead) };
                 }
             },
         );
@@ -70,7 +92,12 @@ impl Tiles<'_> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-    unsafe fn one<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, number: usize, ahead: &mut Bursts) {
+    unsafe fn one<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bool>(
+        &self,
+        simd: S,
+        number: usize,
+        ahead: &mut Bursts,
+    ) {
         let Self { depth, right_step, pitch, moves, .. } = *self;
         let left: [_; ROWS] = std::array::from_fn(|row| simd.pinned(self.left[row].wrapping_add(number * moves[0])));
         let (mut right, sums) = (self.right.wrapping_add(number * moves[1]), self.sums.wrapping_add(number * moves[2]));
@@ -97,7 +124,10 @@ impl Tiles<'_> {
                     for row in 0..ROWS {
                         let value = simd.splat(*left[row].wrapping_offset($offset));
                         for vector in 0..VECTORS {
-                            tile[row][vector] = simd.settle(simd.mul_add(value, columns[vector], tile[row][vector]));
+                            tile[row][vector] = simd.settle(match PAIRS {
+                                true => simd.mul_add_pairs(value, columns[vector], tile[row][vector]),
+                                false => simd.mul_add(value, columns[vector], tile[row][vector]),
+                            });
                         }
                     }
                     right = right.wrapping_offset(right_step);

@@ -6,7 +6,7 @@
 use poptorch_primitive::{BinaryOp, UnaryOp};
 
 use super::sheet::Sweep;
-use super::{RUN, Values};
+use super::{Activation, RUN, Values};
 use crate::half;
 use crate::simd::{Several, Simd, math};
 
@@ -25,6 +25,7 @@ pub(crate) enum Operation {
     Tanh,
     Erf,
     OnePlusErf,
+    Activate(Activation),
     Floor,
     Binade,
     Sin,
@@ -294,6 +295,15 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Tanh => side_by_side!(tanh),
                 Operation::Erf => side_by_side!(erf),
                 Operation::OnePlusErf => side_by_side!(one_plus_erf),
+                Operation::Activate(activation) => {
+                    let (fours, rest) = xs.as_chunks_mut::<4>();
+                    for four in fours {
+                        *four = activation.of(simd, *four);
+                    }
+                    for x in rest {
+                        [*x] = activation.of(simd, [*x]);
+                    }
+                }
                 Operation::Log => each!(|x, _| math::lane_by_lane(
                     simd,
                     x,

@@ -4,6 +4,7 @@
 //! used where they lie. Anything else is copied in chunks, which are small enough that all of an expression's values
 //! stay in the first-level cache. Every value is an `f32`; a boolean is 0 or 1.
 
+mod activation;
 mod arithmetic;
 mod chain;
 mod compile;
@@ -14,6 +15,7 @@ mod transfer;
 
 use std::ops::Range;
 
+pub(crate) use activation::Activation;
 pub(crate) use arithmetic::Operation;
 pub(crate) use chain::{Input, Link};
 pub(crate) use compile::Routine;

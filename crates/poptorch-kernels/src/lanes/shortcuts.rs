@@ -3,6 +3,7 @@
 use poptorch_primitive::ExprNode;
 use poptorch_tensor::DType;
 
+use super::Activation;
 use super::arithmetic::{Instruction, Operation};
 
 /// `results` are the values that must still be made.
@@ -11,6 +12,13 @@ pub(super) fn shorten(instructions: &mut Vec<Instruction>, nodes: &[(ExprNode, D
         (ExprNode::Constant(bytes), dtype) => Some(dtype.read(&bytes[..dtype.size()]).to_f64()),
         _ => None,
     };
+    for root in (0..nodes.len()).rev() {
+        let Some(at) = instructions.iter().position(|instruction| instruction.result == root) else { continue };
+        if let Some(found) = Activation::at(nodes, root, results) {
+            instructions[at] = Instruction::new(Operation::Activate(found.activation), root, &[found.operand]);
+            instructions.retain(|instruction| !found.nodes[1..].contains(&instruction.result));
+        }
+    }
     for instruction in instructions.iter_mut() {
         let is_limit = instruction.arity == 2 && constant(instruction.operands[1]).is_some_and(|limit| !limit.is_nan());
         instruction.operation = match instruction.operation {

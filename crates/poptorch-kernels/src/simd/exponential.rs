@@ -62,6 +62,13 @@ impl<S: Simd, const N: usize> Several<S, N> {
         self.mul(value, self.low_bits_as_exponent(rounded))
     }
 
+    /// `1 + exp(x)`, as a divisor: it is infinite from 88.4 on, where its reciprocal would be subnormal.
+    #[inline(always)]
+    pub(crate) fn one_plus_exp(self, x: [S::Vector; N]) -> [S::Vector; N] {
+        let (value, rounded) = self.exp_in_parts(self.at_most(self.at_least(x, self.splat(-87.0)), self.splat(89.0)));
+        self.mul_add(value, self.low_bits_as_exponent(rounded), self.splat(1.0))
+    }
+
     /// A factor near 1, by the coefficients of the Cephes library, and a power of two plus [`ROUNDER`].
     #[inline(always)]
     fn exp_in_parts(self, x: [S::Vector; N]) -> ([S::Vector; N], [S::Vector; N]) {
@@ -146,12 +153,12 @@ impl<S: Simd, const N: usize> Several<S, N> {
     }
 
     #[inline(always)]
-    fn neg(self, x: [S::Vector; N]) -> [S::Vector; N] {
+    pub(crate) fn neg(self, x: [S::Vector; N]) -> [S::Vector; N] {
         self.sub(self.splat(-0.0), x)
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> [S::Vector; N] {
+    pub(crate) fn splat(self, value: f32) -> [S::Vector; N] {
         [self.0.splat(value); N]
     }
 

@@ -3,14 +3,22 @@
 mod exponential;
 pub(crate) mod math;
 pub(crate) mod memory;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::array::from_fn;
+
 pub(crate) use exponential::Several;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
+
+use crate::half;
 
 /// The lanes of the widest vector.
 pub(crate) const MAX_LANES: usize = 16;
@@ -101,6 +109,44 @@ pub(crate) trait Simd: Copy {
 
     /// Transposes the square that the first [`LANES`](Simd::LANES) vectors make.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
+
+    /// Stores the lanes, rounded to `bf16`.
+    ///
+    /// # Safety
+    /// The processor [multiplies `bf16`](crate::Cpu::with_bf16_products), and the values are valid to write.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16, value: Self::Vector) {
+        for (lane, &value) in math::lanes(self, value)[..Self::LANES].iter().enumerate() {
+            // SAFETY: promised by the caller.
+            unsafe { *to.add(lane) = half::to_normal_bf16(value) };
+        }
+    }
+
+    /// Words that hold both lanes, rounded to `bf16`, in this order in memory.
+    ///
+    /// # Safety
+    /// The processor multiplies `bf16`.
+    #[inline(always)]
+    unsafe fn paired(self, even: Self::Vector, odd: Self::Vector) -> Self::Vector {
+        let (even, odd) = (math::lanes(self, even), math::lanes(self, odd));
+        let words: [f32; MAX_LANES] = from_fn(|lane| bytemuck::cast([even[lane], odd[lane]].map(half::to_normal_bf16)));
+        // SAFETY: no vector is wider than the array.
+        unsafe { self.load(words.as_ptr()) }
+    }
+
+    /// `c` plus the products of both halves of each word.
+    ///
+    /// # Safety
+    /// The processor multiplies `bf16`.
+    unsafe fn mul_add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let [a, b, c] = [a, b, c].map(|vector| math::lanes(self, vector));
+        let sums: [f32; MAX_LANES] = from_fn(|lane| {
+            let [a, b] = [a[lane], b[lane]].map(|word| bytemuck::cast::<f32, [u16; 2]>(word).map(half::from_bf16));
+            c[lane] + a[1] * b[1] + a[0] * b[0]
+        });
+        // SAFETY: no vector is wider than the array.
+        unsafe { self.load(sums.as_ptr()) }
+    }
 }
 
 /// Evaluates `$work` with `$simd` bound to the [`Simd`] of a [`Cpu`](crate::Cpu).
@@ -124,6 +170,11 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512 => {
                 let $simd = simd::Avx512::of($cpu);
+                $work
+            }
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon => {
+                let $simd = simd::Neon;
                 $work
             }
             _ => {

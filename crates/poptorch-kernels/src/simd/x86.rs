@@ -55,6 +55,56 @@ fn settle_512(mut x: __m512) -> __m512 {
     x
 }
 
+// These are written as instructions, so that code for plain AVX-512 can hold them.
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn rounded_to_bf16(x: __m512) -> __m256i {
+    let halves;
+    // SAFETY: the caller promises AVX512-BF16.
+    unsafe {
+        asm!("vcvtneps2bf16 {}, {}", lateout(ymm_reg) halves, in(zmm_reg) x, options(pure, nomem, nostack, preserves_flags))
+    };
+    halves
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn paired_as_bf16(even: __m512, odd: __m512) -> __m512 {
+    let words;
+    // SAFETY: the caller promises AVX512-BF16 and AVX512-BW.
+    unsafe {
+        let order: [u16; 32] = const {
+            let (mut order, mut at) = ([0; 32], 0);
+            while at < 32 {
+                order[at] = (at / 2 + at % 2 * 16) as u16;
+                at += 1;
+            }
+            order
+        };
+        asm!(
+            "vcvtne2ps2bf16 {words}, {odd}, {even}",
+            "vpermw {words}, {order}, {words}",
+            words = out(zmm_reg) words,
+            even = in(zmm_reg) even,
+            odd = in(zmm_reg) odd,
+            order = in(zmm_reg) _mm512_loadu_si512(order.as_ptr().cast()),
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    words
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn dot_bf16(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+    // SAFETY: the caller promises AVX512-BF16.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    c
+}
+
 macro_rules! methods {
     ($self:ident, $features:literal; safe { $($name:ident($($arg:ident: $Arg:ty),*) -> $Out:ty = $body:expr;)* }
      unsafe { $($access:ident($($param:ident: $Param:ty),*) -> $Ret:ty = $code:expr;)* }) => {
@@ -77,7 +127,7 @@ macro_rules! methods {
 
         $(#[inline(always)]
         unsafe fn $access($self, $($param: $Param),*) -> $Ret {
-            // SAFETY: `self` proves the instructions, and the caller promises the memory.
+            // SAFETY: `self` proves the instructions, and the caller promises the rest.
             unsafe { $code }
         })*
     };
@@ -210,6 +260,9 @@ impl Simd for Avx512 {
             load_first(from: *const f32, count: usize) -> __m512 = _mm512_maskz_loadu_ps(self.first(count), from);
             store_first(to: *mut f32, count: usize, value: __m512) -> () =
                 _mm512_mask_storeu_ps(to, self.first(count), value);
+            store_bf16(to: *mut u16, value: __m512) -> () = _mm256_storeu_si256(to.cast(), rounded_to_bf16(value));
+            paired(even: __m512, odd: __m512) -> __m512 = paired_as_bf16(even, odd);
+            mul_add_pairs(a: __m512, b: __m512, c: __m512) -> __m512 = dot_bf16(a, b, c);
         }
     }
 }

@@ -21,6 +21,11 @@ pub(crate) fn cpus() -> impl Iterator<Item = Cpu> {
     InstructionSet::ALL.iter().filter_map(|&set| Cpu::with_instruction_set(set).ok())
 }
 
+/// The [`cpus`], and those with products in `bf16`, which holds the values of a [`tensor`] exactly.
+pub(crate) fn cpus_of_every_precision() -> impl Iterator<Item = Cpu> {
+    cpus().chain(cpus().filter_map(Cpu::with_bf16_products))
+}
+
 /// A size that is likely to sit at the edge of a vector or a tile.
 pub(crate) fn odd_size(random: &mut Random, limit: usize) -> usize {
     let sizes = [1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 47, 49, 63, 64, 65, 97, 130, 257, 515, 1030];
@@ -133,8 +138,8 @@ fn compare(computation: &Computation, block: &Region, operands: &Operands, toler
     let (mut expected, inputs) = (operands.clone(), computation.inputs().len());
     computation.evaluate_block(block, &mut expected).unwrap();
     let (buffers, layouts): (Vec<_>, Vec<_>) = operands.0.iter().cloned().unzip();
-    for cpu in cpus() {
-        let case = || format!("{} of {computation:?} on {block:?} in {layouts:?}", cpu.instruction_set());
+    for cpu in cpus_of_every_precision() {
+        let case = || format!("{cpu:?}: {computation:?} on {block:?} in {layouts:?}");
         let (kernel, mut outputs) =
             (Kernel::new(computation, &layouts, &block.shape(), &cpu).unwrap(), buffers[inputs..].to_vec());
         assert!(kernel.is_tuned(), "plain loops would be compared with themselves: {}", case());

@@ -6,9 +6,11 @@ use crate::key::Support::Setup;
 section! { "Device";
     "threads": Whole(1, 1024), Auto("the cores that this process may use"), Setup,
         "The threads that share a step. Results do not depend on it.";
-    "instruction_set": Word(&["portable", "portable8", "portable16", "avx2", "avx512"]),
+    "instruction_set": Word(&["portable", "portable8", "portable16", "avx2", "avx512", "neon"]),
         Auto("the best that this CPU has"), Setup,
         "The vector instructions that kernels use. It can change rounding.";
+    "product_precision": Word(&["f32", "bf16"]), Is("f32"), Setup,
+        "With `bf16`, matmuls and convolutions round their factors where that is faster. Sums and weights stay `f32`.";
     "max_cached_programs": Whole(1, 65536), Is("16"), Setup,
         "The compiled programs that a session keeps, one for each mode and set of input shapes.";
     "max_packed_megabytes": Whole(0, 16777216), Is("1024"), Setup,

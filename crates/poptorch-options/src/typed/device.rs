@@ -16,6 +16,18 @@ choice! {
         Avx2,
         /// AVX-512.
         Avx512,
+        /// NEON, on 64-bit Arm.
+        Neon,
+    }
+}
+
+choice! {
+    /// What matmuls and convolutions of `f32` may round their factors to.
+    ProductPrecision {
+        /// They are not rounded.
+        F32,
+        /// To `bf16`, where the CPU has the instructions and it is faster. Sums and weights stay `f32`.
+        Bf16,
     }
 }
 
@@ -56,6 +68,8 @@ fields! {
     "threads" => threads, with_threads: usize as Option<usize>;
     /// The instructions that kernels use, or `None` for the best that this CPU has. A session refuses a set it lacks.
     "instruction_set" => instruction_set, with_instruction_set: InstructionSet as Option<InstructionSet>;
+    /// What matmuls and convolutions may round their factors to.
+    "product_precision" => product_precision, with_product_precision: ProductPrecision;
     /// The compiled programs that a session keeps. Each mode and set of input shapes has one.
     "max_cached_programs" => max_cached_programs, with_max_cached_programs: usize;
     /// The memory for packed copies of weights, which inference makes once it has run three steps on the same ones.

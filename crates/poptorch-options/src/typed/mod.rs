@@ -49,7 +49,7 @@ mod ipu;
 mod numerics;
 
 pub use batching::{InputGrouping, MeanStrategy, OutputMode, Reduction, SyntheticData};
-pub use device::{InstructionSet, LocationField, TensorClass};
+pub use device::{InstructionSet, LocationField, ProductPrecision, TensorClass};
 pub use diagnostics::DotCheck;
 pub(crate) use diagnostics::Progress;
 pub use ipu::{ConnectionType, DeviceKind, SyncPattern};

@@ -143,7 +143,7 @@ fn a_bad_value_is_refused_with_the_range_and_changes_nothing() {
         ("input_group_size", "0", "a whole number from 1 to 2147483647"),
         ("input_cgt", "0", "one of Consecutive (1), Orthogonal (2)"),
         ("input_cgt", "3", "one of Consecutive (1), Orthogonal (2)"),
-        ("instruction_set", "sse", "auto or one of portable, portable8, portable16, avx2, avx512"),
+        ("instruction_set", "sse", "auto or one of portable, portable8, portable16, avx2, avx512, neon"),
         ("constantWeights", "1", "true or false"),
         ("outlineThreshold", "NaN", "a number"),
         ("hardwareInstrumentations", "0,1x", "a list, each item one of Outer (0), Inner (1)"),
