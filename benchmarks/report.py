@@ -101,7 +101,8 @@ def chart(rows: list[Row]) -> str:
             shapes.append(f'<text x="{end + 6:.1f}" y="{y}">{row.least:.2f} × {TITLES[peer].strip("`")}</text>')
     shapes.append(f'<path d="M{x(1)} 56V{y + 10}" stroke="#333"/>')
     shapes.append(f'<text x="{x(1)}" y="{y + 25}" text-anchor="middle">level</text>')
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{y + 36}" font-family="sans-serif" font-size="13">'
+    style = 'font-family="sans-serif" font-size="13"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{y + 36}" {style}>'
     return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>", ""])
 
 

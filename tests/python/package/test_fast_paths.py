@@ -51,7 +51,7 @@ def assert_like_pytorch(model, x, threads=(1, 2, 3, 16)):
         trainer.copyWeightsToHost()
         results.append([outputs[0], *(weight.detach().clone() for weight in own.parameters())])
     for found, weight in zip(results[0][1:], exact.parameters(), strict=True):
-        assert_near(found, weight.detach() - weight.grad, 1e-4)
+        assert_near(found, weight.detach() - (0 if weight.grad is None else weight.grad), 1e-4)
     for other in results[1:]:
         assert all(torch.equal(a, b) for a, b in zip(results[0], other, strict=True))
 
