@@ -3,7 +3,7 @@
     cargo xtask python benchmarks/memory.py [WORKLOAD...] [--times N]
 
 For eager PyTorch that is a step's peak over what stays between steps. For poptorch it is the peak over what stays when
-the executor is destroyed, less its copy of the weights and state; so the compiled program counts too.
+the executor and its optimizer are gone, less its copy of the weights and state; so the program counts too.
 """
 
 import argparse
@@ -55,12 +55,16 @@ def of_eager(work: Workload) -> int:
 
 def of_poptorch(work: Workload) -> int:
     model, batches, labels = work.build()
-    trainer = poptorch.trainingModel(WithLoss(model), optimizer=work.torch_optimizer(model))
-    trainer(batches[0], labels)
-    # This touches the module's own weights, as destroying the executor will.
-    trainer.copyWeightsToHost()
-    peak = peak_of(lambda: trainer(batches[0], labels))
-    trainer.destroy()
+
+    def train() -> int:
+        trainer = poptorch.trainingModel(WithLoss(model), optimizer=work.torch_optimizer(model))
+        peak = peak_of(lambda: trainer(batches[0], labels))
+        trainer.destroy()
+        return peak
+
+    # The first time, Python loads modules that then stay.
+    train()
+    peak = train()
     copies = 2 if work.optimizer == "sgd" else 3
     return peak - resident("VmRSS") - copies * sum(weight.nbytes for weight in model.parameters())
 

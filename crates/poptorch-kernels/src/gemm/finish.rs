@@ -3,7 +3,7 @@
 //! They do the very arithmetic of the routine that they stand for, so a result's bits do not depend on which runs.
 
 use crate::lanes::{Activation, Input, Link, Operation};
-use crate::simd::{Simd, memory};
+use crate::simd::Simd;
 
 /// An operand as a matrix. Distances are in elements.
 #[derive(Clone, Copy)]
@@ -58,10 +58,36 @@ pub(crate) struct Spot {
 }
 
 impl Spot {
+    /// The lanes that exist of a vector that needs a mask. With 16 lanes a mask costs less than the test for one.
     #[inline(always)]
-    fn lanes_of<S: Simd, const VECTORS: usize>(self, vector: usize) -> usize {
-        if vector + 1 < VECTORS { S::LANES } else { self.lanes }
+    fn masked<S: Simd, const VECTORS: usize>(self, vector: usize) -> Option<usize> {
+        (vector + 1 == VECTORS && (S::LANES == 16 || self.lanes < S::LANES)).then_some(self.lanes)
     }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd, const VECTORS: usize>(self, simd: S, row: *const f32, vector: usize) -> S::Vector {
+        // SAFETY: promised to `apply`.
+        unsafe {
+            match self.masked::<S, VECTORS>(vector) {
+                Some(lanes) => simd.load_first(row.add(vector * S::LANES), lanes),
+                None => simd.load(row.add(vector * S::LANES)),
+            }
+        }
+    }
+}
+
+/// Repeats `$work` for each row of a tile. A loop that the compiler left rolled up would put the tile in memory.
+macro_rules! for_each_row {
+    (|$row:ident| $work:block) => {
+        for_each_row!(|$row| $work, 0 1 2 3 4 5)
+    };
+    (|$row:ident| $work:block, $($number:literal)*) => {{
+        const { assert!(ROWS <= [$($number),*].len()) };
+        $(if const { $number < ROWS } {
+            let $row = $number % ROWS;
+            $work
+        })*
+    }};
 }
 
 impl Finish {
@@ -150,15 +176,16 @@ impl Finish {
         macro_rules! each {
             (|$x:ident $(, $line:ident)* $(; $rows:ident)?| $value:expr) => {{
                 $(let $line = $line.load::<S, VECTORS>(simd, spot);)*
-                for row in 0..ROWS {
-                    $(let Some($rows) = $rows.row::<ROWS, SPARE>(spot, row) else { break };)?
-                    for vector in 0..VECTORS {
-                        let $x = tile[row][vector];
-                        $(let $line = $line[vector];)*
-                        $(let $rows = memory::load(simd, $rows.add(vector * S::LANES), 1, spot.lanes_of::<S, VECTORS>(vector));)?
-                        tile[row][vector] = simd.settle($value);
+                for_each_row!(|row| {
+                    if true $(&& let Some($rows) = $rows.row::<ROWS, SPARE>(spot, row))? {
+                        for vector in 0..VECTORS {
+                            let $x = tile[row][vector];
+                            $(let $line = $line[vector];)*
+                            $(let $rows = spot.load::<S, VECTORS>(simd, $rows, vector);)?
+                            tile[row][vector] = simd.settle($value);
+                        }
                     }
-                }
+                });
             }};
         }
         // SAFETY: promised by the caller.
@@ -194,18 +221,17 @@ impl Finish {
                 let limit = simd.splat(limit);
                 each!(|x| simd.at_most(x, limit));
             }
-            for row in 0..ROWS {
-                let Some(place) = self.output.row::<ROWS, SPARE>(spot, row) else { break };
-                for vector in 0..VECTORS {
-                    memory::store(
-                        simd,
-                        place.add(vector * S::LANES),
-                        1,
-                        spot.lanes_of::<S, VECTORS>(vector),
-                        tile[row][vector],
-                    );
+            let output = self.output;
+            for_each_row!(|row| {
+                if let Some(start) = output.row::<ROWS, SPARE>(spot, row) {
+                    for vector in 0..VECTORS {
+                        match spot.masked::<S, VECTORS>(vector) {
+                            Some(lanes) => simd.store_first(start.add(vector * S::LANES), lanes, tile[row][vector]),
+                            None => simd.store(start.add(vector * S::LANES), tile[row][vector]),
+                        }
+                    }
                 }
-            }
+            });
             if let (Some(activation), Some(corner)) = (self.activation, self.output.row::<ROWS, SPARE>(spot, 0)) {
                 activation.apply::<S, VECTORS>(simd, corner, self.output.down, [spot.rows, spot.lanes]);
             }
@@ -223,8 +249,7 @@ impl Line {
             }
             let mut vectors = [simd.splat(0.0); VECTORS];
             for (at, vector) in vectors.iter_mut().enumerate() {
-                *vector =
-                    memory::load(simd, self.start.add(spot.column + at * S::LANES), 1, spot.lanes_of::<S, VECTORS>(at));
+                *vector = spot.load::<S, VECTORS>(simd, self.start.add(spot.column), at);
             }
             vectors
         }
