@@ -127,9 +127,10 @@ impl Gemm {
         // A transposed left factor has a cache line, often in the same set, for each step of the depth.
         let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
         // Packing waits on memory unless the next group is fetched early, which needs room.
-        // One row of tiles reads a packed factor as a single stream, which the processor fetches best by itself.
-        let is_streamed = is_packed && rows <= TILE_ROWS;
-        let fetches_right = rows <= FEW_ROWS && !is_streamed && columns * depth > self.packed_values / if is_packed { 2 } else { 1 };
+        // One row of tiles reads a packed factor only once, so a small one needs no room and no second fetch.
+        let is_streamed = is_packed && rows <= TILE_ROWS && columns * depth <= 2 * self.packed_values;
+        let fetches_right =
+            rows <= FEW_ROWS && !is_streamed && columns * depth > self.packed_values / if is_packed { 2 } else { 1 };
         let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
         let is_short = packs_left || (fetches_right && !is_packed && right.outer.step == Some(1));
         let longest = if is_short { SHORT_STRETCH } else { MAX_STRETCH };
