@@ -40,7 +40,7 @@ class Worker:
         assert self.process.stdout
         line = self.process.stdout.readline()
         if not line:
-            raise WorkerFailed
+            raise WorkerFailed(f"{self.process.args!r} ended with status {self.process.wait()}")
         self.process.send_signal(signal.SIGSTOP)
         return json.loads(line)
 

@@ -11,7 +11,7 @@ use crate::Scratch;
 use crate::call::Call;
 use crate::gemm::{Epilogue, Finish, Spot, even_part, parts};
 use crate::lanes::{Machine, Routine};
-use crate::simd::{Simd, memory};
+use crate::simd::{MAX_LANES, Simd, memory};
 
 /// With two vectors to a position, the sums and a tap's weights fill the registers of AVX2.
 const POSITIONS: usize = 6;
@@ -19,6 +19,8 @@ const POSITIONS: usize = 6;
 const GROUP: usize = 256;
 /// Beyond this, the weights of a group would not.
 const MAX_TAPS: usize = 64;
+/// The height up to which much of what a block reads was written by its neighbours.
+const SMALL_IMAGE: usize = 20;
 
 #[derive(Debug)]
 pub(crate) struct DepthwiseKernel {
@@ -74,6 +76,7 @@ impl DepthwiseKernel {
         let axes = [0, 2, 3].map(|axis| (axis, block[axis].len(), 1));
         let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, axes, 1, &mut scratch);
         let in_registers = epilogue.in_registers();
+        fetch_input(simd, &call, down);
         for group in parts(block[1].clone(), even_part(block[1].len(), GROUP, 2 * S::LANES)) {
             let (filters, pitch) = (
                 (call.address::<f32>(1, [group.start]).cast_const(), call.strides(1)[0]),
@@ -116,6 +119,23 @@ impl DepthwiseKernel {
                     }
                 }
             }
+        }
+    }
+}
+
+/// Asks at once for a small image's lines that another core may hold. Tiles would wait for each in turn.
+fn fetch_input<S: Simd>(simd: S, call: &Call, down: Window) {
+    let (block, shape) = (call.block, &call.types[0].shape);
+    if block[0].len() > 1 || block[2].len() == call.types[call.types.len() - 1].shape[2] || shape[2] > SMALL_IMAGE {
+        return;
+    }
+    let lines = down.position(block[2].start, 0)..down.position(block[2].end - 1, down.size - 1) + 1;
+    for y in lines.filter_map(|y| usize::try_from(y).ok()).filter(|&y| y < shape[2]) {
+        for x in 0..shape[3] {
+            let start = call.address::<f32>(0, [block[0].start, block[1].start, y, x]);
+            (0..block[1].len())
+                .step_by(MAX_LANES)
+                .for_each(|channel| simd.prefetch(start.wrapping_add(channel).addr()));
         }
     }
 }

@@ -36,6 +36,9 @@ use crate::nest::Offsets;
 use crate::simd::Simd;
 use crate::{Scratch, half};
 
+/// The steps of the depth up to which a panel and a strip fit the first-level cache together.
+const SHALLOW: usize = 64;
+
 /// A matrix whose element `(i, k)` is at `start + outer[i] + depth[k]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Factor<'a> {
@@ -202,7 +205,32 @@ impl Product<'_> {
         let (whole, rest) = (panels.columns / width, panels.columns % width);
         let tiles = rows.len().div_ceil(TILE_ROWS) * panels.columns.div_ceil(width);
         let mut ahead = self.ahead.drain(tiles, left.depth.len());
-        for tile in tile_rows(rows.clone()) {
+        // A shallow product's time goes on starting its tiles, so each start runs a column of them.
+        let is_shallow = !self.blocking.skips_zeros && (left.depth.len() <= SHALLOW || panels.columns <= width);
+        let stacked = tile_rows(rows.clone()).take_while(|tile| is_shallow && tile.len() == TILE_ROWS).count();
+        let stacked_rows = left.outer.list[rows.start..][..stacked * TILE_ROWS].as_chunks().0;
+        for (number, panel) in parts(0..panels.columns, width).enumerate().take_while(|_| stacked > 0) {
+            let (right, right_step) = panels.panel(number, panel.len().next_multiple_of(S::LANES));
+            let lanes = (panel.len() - 1) % S::LANES + 1;
+            let spot = |[row, column]: [usize; 2]| Spot { row, column: column + panel.start, rows: TILE_ROWS, lanes };
+            let tiles = Tiles {
+                left: [left.start; TILE_ROWS],
+                depth: left.depth.list,
+                right,
+                right_step,
+                sums: sums.wrapping_add(panel.start),
+                pitch,
+                continues,
+                count: stacked,
+                in_pairs: self.blocking.in_pairs,
+                moves: [0, 0, TILE_ROWS * pitch],
+                stacked_rows: Some(stacked_rows),
+                finish: finish.map(|(finish, at)| (finish, spot(at))),
+            };
+            // SAFETY: the tiles lie in the strip, whose sums are padded to whole vectors.
+            unsafe { tiles.multiply(simd, TILE_ROWS, panel.len().div_ceil(S::LANES), &mut ahead) };
+        }
+        for tile in tile_rows(rows.start + stacked * TILE_ROWS..rows.end) {
             // A short tile repeats its last row.
             let row =
                 |number: usize| left.start.wrapping_offset(left.outer.list[(tile.start + number).min(tile.end - 1)]);
@@ -233,6 +261,7 @@ impl Product<'_> {
                     count,
                     in_pairs: self.blocking.in_pairs,
                     moves: [0, panels.panel_step, width],
+                    stacked_rows: None,
                     finish: finish.map(|(finish, at)| (finish, spot(at))),
                 };
                 // SAFETY: the tiles lie in the strip, whose sums are padded to whole vectors and an even number of rows.

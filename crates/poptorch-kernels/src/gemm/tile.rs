@@ -25,7 +25,9 @@ pub(crate) struct Tiles<'a> {
     pub(crate) in_pairs: bool,
     /// How far the left factor, the right one and the sums move from one tile to the next.
     pub(crate) moves: [usize; 3],
-    /// What takes the sums in place of `sums`, with the first tile's spot. The others lie beside it.
+    /// If the tiles lie under one another, how far each of their rows is from where `left` says.
+    pub(crate) stacked_rows: Option<&'a [[isize; TILE_ROWS]]>,
+    /// What takes the sums in place of `sums`, with the first tile's spot. The others lie beside it, or under it.
     pub(crate) finish: Option<(&'a Finish, Spot)>,
 }
 
@@ -99,9 +101,13 @@ impl Tiles<'_> {
         ahead: &mut Bursts,
     ) {
         let Self { depth, right_step, pitch, moves, .. } = *self;
-        let left: [_; ROWS] = std::array::from_fn(|row| simd.pinned(self.left[row].wrapping_add(number * moves[0])));
+        let (offsets, [down, across]) = match self.stacked_rows {
+            Some(rows) => (rows[number], [number * TILE_ROWS, 0]),
+            None => ([(number * moves[0]) as isize; TILE_ROWS], [0, number * VECTORS * S::LANES]),
+        };
+        let left: [_; ROWS] = std::array::from_fn(|row| simd.pinned(self.left[row].wrapping_offset(offsets[row])));
         let (mut right, sums) = (self.right.wrapping_add(number * moves[1]), self.sums.wrapping_add(number * moves[2]));
-        let beside = |first: Spot| Spot { column: first.column + number * VECTORS * S::LANES, ..first };
+        let beside = |first: Spot| Spot { row: first.row + down, column: first.column + across, ..first };
         let mut tile = [[simd.splat(0.0); VECTORS]; ROWS];
         // SAFETY: promised to `multiply`.
         unsafe {

@@ -70,6 +70,7 @@ impl Stack {
                 let start = left.stack.point(down, 0).wrapping_add(rows.start * left.row_step).cast_const();
                 let tiles = Tiles {
                     in_pairs: false,
+                    stacked_rows: None,
                     left: std::array::from_fn(|row| start.wrapping_add(row.min(rows.len() - 1) * left.row_step)),
                     depth: left.depth,
                     right: right.point(down, 0),
