@@ -4,6 +4,7 @@ A run of a whole suite rewrites that suite's table in docs/performance.md. The s
 
   main    twelve workloads, against every peer
   other   other models, odd widths and batch sizes, against the peers that are ever the fastest
+  narrow  nets of few channels or narrow groups, where poptorch is weakest
   bf16    the main workloads with products in bf16, against f32 and PyTorch's autocast
 """
 
@@ -21,7 +22,7 @@ import systems
 import torch
 import turns
 from report import Row
-from workloads import MAIN, OTHER, WORKLOADS, Workload
+from workloads import MAIN, NARROW, OTHER, WORKLOADS, Workload
 
 RUST_PEERS = ["rten", "tract"]
 ONNX_PEERS = ["onnxruntime", "openvino", *RUST_PEERS]
@@ -39,6 +40,7 @@ class Suite:
 SUITES = {
     "main": Suite(MAIN, ["poptorch", "eager", "compile", "jax", *ONNX_PEERS]),
     "other": Suite(OTHER, ["poptorch", "eager", "compile", "jax", "onnxruntime", "openvino"]),
+    "narrow": Suite(NARROW, ["poptorch", "onnxruntime", "openvino"]),
     # Random weights magnify bf16's rounding, so that two right results can lie this far apart.
     "bf16": Suite(MAIN, ["poptorch-bf16", "poptorch", "eager-bf16"], (0.5, 0.1)),
 }
@@ -91,14 +93,16 @@ def measure(name: str, wanted: list[str], suite: Suite, threads: int, rounds: in
             return stack.enter_context(turns.started(command))
 
         workers, remarks = {ours: start(ours)}, {}
-        expected = workers[ours].first_results
+        # Rounding errors grow from one update to the next.
+        checked = slice(None if labels is None else 3)
+        expected = workers[ours].first_results[checked]
         for peer in peers:
             try:
                 worker = start(peer)
             except turns.WorkerFailed:
                 remarks[peer] = "fails"
                 continue
-            error = np.abs(worker.first_results - expected).max() / np.abs(expected).max()
+            error = np.abs(worker.first_results[checked] - expected).max() / np.abs(expected).max()
             if not error <= suite.tolerances[labels is not None]:
                 sys.exit(f"{name}: the results of {ours} and {peer} are {error:.1e} apart")
             workers[peer] = worker

@@ -64,7 +64,8 @@ def write(suite: str, rows: list[Row], peers: list[str], threads: int, rounds: i
 
 def groups(rows: list[Row]) -> dict[str, list[Row]]:
     training = [row for row in rows if row.work.optimizer]
-    return {"Training": training, "Inference": [row for row in rows if row not in training]}
+    both = {"Training": training, "Inference": [row for row in rows if row not in training]}
+    return {title: group for title, group in both.items() if group}
 
 
 def table(rows: list[Row], peers: list[str]) -> list[str]:

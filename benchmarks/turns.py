@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-CHECKED_STEPS = 3
+# Enough to reach the packed weights, which inference uses from its fourth step.
+CHECKED_STEPS = 5
 TURN_SECONDS = 0.25
 
 

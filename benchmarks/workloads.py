@@ -76,4 +76,10 @@ OTHER = {
     "infer-llama": Workload("Llama, 6 layers of 576", lambda: llama(576, 6, 6, 4000), (1, 300), None, 4000),
 }
 
-WORKLOADS = MAIN | OTHER
+NARROW = {
+    "infer-mobilenet3": Workload("MobileNetV3-L", lambda: vision("mobilenet_v3_large"), IMAGE),
+    "infer-shufflenet": Workload("ShuffleNetV2", lambda: vision("shufflenet_v2_x1_0"), IMAGE),
+    "infer-regnet": Workload("RegNetY-400MF", lambda: vision("regnet_y_400mf"), IMAGE),
+}
+
+WORKLOADS = MAIN | OTHER | NARROW

@@ -10,7 +10,7 @@ use npyz::NpyFile;
 use tract_linalg::multithread::{Executor, set_default_executor};
 use tract_onnx::prelude::*;
 
-const CHECKED_STEPS: usize = 3;
+const CHECKED_STEPS: usize = 5;
 const TURN: Duration = Duration::from_millis(250);
 
 /// Runs the model on the batch with this number.

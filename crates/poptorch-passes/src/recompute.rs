@@ -3,8 +3,10 @@
 //! That is elementwise work on a tensor that is kept anyway, such as a norm's scaled result or an activation, and
 //! attention's probabilities, which follow from its far smaller queries and keys.
 
-use poptorch_ir::{Graph, GraphError, Rewriter, TensorId};
-use poptorch_primitive::{Primitive, Product};
+use std::collections::HashSet;
+
+use poptorch_ir::{Graph, GraphError, Node, Rewriter, TensorId};
+use poptorch_primitive::{BinaryOp, ExprNode, Primitive, Product, Reduction};
 
 use crate::dead::remove_dead;
 use crate::query::{forward_nodes, made_by, storage, ty};
@@ -22,14 +24,16 @@ pub(crate) fn recompute(graph: Graph) -> Result<Graph, GraphError> {
     let mut is_kept = vec![false; graph.tensor_count()];
     let late_operands = graph.nodes().filter(|(id, _)| !is_forward[id.index()]).flat_map(|(_, node)| node.inputs());
     late_operands.for_each(|&operand| is_kept[storage(&graph, operand).index()] = true);
-    let results: Vec<_> = graph.results().map(|result| storage(&graph, result)).collect();
+    let sensitive = graph.nodes().filter(|(_, node)| needs_exact_operands(&graph, node));
+    let compared = sensitive.flat_map(|(_, node)| node.inputs().iter().copied());
+    let exact: HashSet<_> = graph.results().chain(compared).map(|tensor| storage(&graph, tensor)).collect();
 
     // For each early tensor that is not kept, what it would take to have it again.
     let mut costs: Vec<Option<Cost>> = vec![None; graph.tensor_count()];
     let mut is_dropped = false;
     for (_, node) in graph.nodes() {
         let &[tensor] = node.outputs() else { continue };
-        if is_early(tensor) && ty(&graph, tensor).shape.elements() >= LEAST_ELEMENTS && !results.contains(&tensor) {
+        if is_early(tensor) && ty(&graph, tensor).shape.elements() >= LEAST_ELEMENTS && !exact.contains(&tensor) {
             let cost = cost(&graph, tensor, &is_kept, &costs);
             let is_worth_it = cost.is_some_and(|cost| !cost.lacks_softmax);
             is_dropped |= is_worth_it && is_kept[tensor.index()];
@@ -51,6 +55,26 @@ pub(crate) fn recompute(graph: Graph) -> Result<Graph, GraphError> {
         }
     }
     remove_dead(&twins.rewriter.finish()?)
+}
+
+/// Whether the last bits of a node's operands matter: it compares two values, or picks values out, to which others may
+/// later be compared. A second copy is fused with other work, so it may round differently and fall on the other side.
+fn needs_exact_operands(graph: &Graph, node: &Node) -> bool {
+    let nodes = match node.primitive() {
+        Some(Primitive::Map(map)) => map.expr.nodes(),
+        Some(Primitive::Reduce(reduce)) if reduce.reduction == Reduction::Sum => reduce.expr.nodes(),
+        Some(Primitive::Reduce(_) | Primitive::Argsort(_) | Primitive::Scan(_)) => return true,
+        Some(Primitive::Gather(_) | Primitive::GatherElements(_) | Primitive::Scatter(_)) => return true,
+        _ => return false,
+    };
+    let varies = |at: usize| match nodes[at].0 {
+        ExprNode::Constant(_) => false,
+        ExprNode::Arg(number) => graph.constant(storage(graph, node.inputs()[number])).is_none(),
+        _ => true,
+    };
+    nodes.iter().any(|&(step, _)| {
+        matches!(step, ExprNode::Binary(BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessEqual, a, b) if varies(a) && varies(b))
+    })
 }
 
 #[derive(Clone, Copy)]

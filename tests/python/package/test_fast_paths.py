@@ -92,6 +92,25 @@ def test_an_inverted_residual_block(images, side, size, stride):
     assert_like_pytorch(model, torch.randn(images, 12, side, side))
 
 
+@pytest.mark.parametrize("activation", [nn.GELU("tanh"), F.silu, lambda x: x * x.cos() + x])
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda y: y.masked_fill(y < y.topk(3, 1)[0][:, -1:], 0.0),
+        lambda y: y * (y >= y.amax(1, keepdim=True)),
+        lambda y: y * (y - y.amax(1, keepdim=True) == 0),
+        lambda y: torch.where(y == F.max_pool1d(y, 3, 1, 1), y, 0),
+    ],
+)
+def test_the_backward_pass_chooses_as_the_forward_pass_did(activation, choose):
+    class Choosing(nn.Sequential):
+        def forward(self, x):
+            return self[1](choose(activation(self[0](x))))
+
+    torch.manual_seed(0)
+    assert_like_pytorch(Choosing(nn.Linear(20, 256), nn.Linear(256, 5)), torch.randn(256, 20), threads=[2])
+
+
 def test_a_recurrent_layer():
     class Last(nn.LSTM):
         def forward(self, x):
