@@ -19,26 +19,25 @@ from pathlib import Path
 
 import systems
 from models import WithLoss
-from workloads import MAIN, WORKLOADS, Workload
+from workloads import MAIN_TRAINING, TRAINING, WORKLOADS, Workload
 
 import poptorch
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    training = [name for name, work in WORKLOADS.items() if work.optimizer]
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(training)}")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(TRAINING)}")
     parser.add_argument("--times", type=int, default=1, help="multiplies the batch")
     parser.add_argument("--of", choices=["eager", "poptorch"], help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.times < 1 or not set(args.workloads) <= set(training):
-        parser.error(f"--times must be 1 or more, and each workload one of {', '.join(training)}")
+    if args.times < 1 or not set(args.workloads) <= set(TRAINING):
+        parser.error(f"--times must be 1 or more, and each workload one of {', '.join(TRAINING)}")
     if args.of:
         work = WORKLOADS[args.workloads[0]]
         work = dataclasses.replace(work, shape=(args.times * work.shape[0], *work.shape[1:]))
         print((of_eager if args.of == "eager" else of_poptorch)(work))
         return
-    for name in args.workloads or [name for name in training if name in MAIN]:
+    for name in args.workloads or MAIN_TRAINING:
         # The allocator then gives back whatever is freed, so that only live memory counts.
         environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}
         command = [sys.executable, __file__, name, "--times", str(args.times), "--of"]
@@ -72,15 +71,19 @@ def of_poptorch(work: Workload) -> int:
 def peak_of(step: Callable[[], object]) -> int:
     step()
     step()
-    resident("VmRSS")
+    release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
     step()
     return resident("VmHWM")
 
 
-def resident(kind: str) -> int:
+def release_freed_memory() -> None:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident(kind: str) -> int:
+    release_freed_memory()
     return 1024 * int(re.findall(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

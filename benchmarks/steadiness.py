@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 from models import WithLoss
-from workloads import MAIN, WORKLOADS, Workload
+from workloads import MAIN_TRAINING, TRAINING, WORKLOADS, Workload
 
 import poptorch
 
@@ -22,13 +22,12 @@ SUBNORMAL = 1e-39
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    training = [name for name, work in WORKLOADS.items() if work.optimizer]
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(training)}")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(TRAINING)}")
     parser.add_argument("--seconds", type=float, default=20, help="the length of the long run")
     args = parser.parse_args()
-    if not set(args.workloads) <= set(training):
-        parser.error(f"each workload must be one of {', '.join(training)}")
-    for name in args.workloads or [name for name in training if name in MAIN]:
+    if not set(args.workloads) <= set(TRAINING):
+        parser.error(f"each workload must be one of {', '.join(TRAINING)}")
+    for name in args.workloads or MAIN_TRAINING:
         work = WORKLOADS[name]
         fresh, old = step_of(work), step_of(work)
         steps, end = 0, time.perf_counter() + args.seconds

@@ -83,3 +83,5 @@ NARROW = {
 }
 
 WORKLOADS = MAIN | OTHER | NARROW
+TRAINING = [name for name, work in WORKLOADS.items() if work.optimizer]
+MAIN_TRAINING = [name for name in TRAINING if name in MAIN]

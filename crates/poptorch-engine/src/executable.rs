@@ -57,11 +57,11 @@ impl Executable {
         let team = Some(team).filter(|_| sets.iter().any(|set| set.blocks.len() > 1));
         let _span = tracing::info_span!("plan").entered();
         let kernel_scratch = sets.iter().map(|set| set.kernel.scratch_bytes()).max().unwrap_or(0);
-        let packable = packable(&program, &sets);
+        let ports = ports(&program);
+        let packable = packable(&program, &sets, &ports);
         let readers = reuse::find(&program, &sets, &packable);
         let memory = MemoryMap::new(&program, readers, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
         let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
-        let ports = ports(&program);
         let loss = program.variables().find(|(_, variable)| variable.storage == Storage::Loss).map(|(id, _)| id);
         Ok(Self {
             packable,
@@ -127,11 +127,10 @@ fn bind_sets(program: &Program, cpu: &Cpu) -> Result<Vec<BoundSet>, EngineError>
     Ok(sets)
 }
 
-fn packable(program: &Program, sets: &[BoundSet]) -> Vec<usize> {
-    let is_written = program.writes();
+fn packable(program: &Program, sets: &[BoundSet], ports: &[Option<Port>]) -> Vec<usize> {
     let is_steady = |variable: VariableId| {
         matches!(program.variable(variable).storage, Storage::State(_) | Storage::Constant(_))
-            && !is_written[variable.index()]
+            && ports[variable.index()].as_ref().is_none_or(|port| !port.is_written)
     };
     let gains = |&at: &usize| sets[at].kernel.packing().is_some() && is_steady(program.sets()[at].inputs()[1].variable);
     (0..sets.len()).filter(gains).collect()

@@ -1,9 +1,7 @@
 //! Elementwise ops whose operands and results may differ in type.
 
-use poptorch_primitive::Span;
-use poptorch_primitive::{self as primitive, Term};
-use poptorch_tensor::DType;
-use poptorch_tensor::Shape;
+use poptorch_primitive::{self as primitive, Span, Term};
+use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};

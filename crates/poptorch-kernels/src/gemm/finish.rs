@@ -21,14 +21,14 @@ struct Line {
 }
 
 /// An operand whose neighbours lie along the rows.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Rows {
     start: *mut f32,
     down: isize,
 }
 
 /// The stages and the output of one product. Stages run in the order of the fields, so a tile dispatches on nothing.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Finish {
     add: Option<Line>,
     multiply_add: Option<[Line; 2]>,
@@ -97,23 +97,7 @@ impl Finish {
     }
 
     fn only(output: Rows) -> Self {
-        let (add, multiply_add, multiply, multiply_add_rows, multiply_rows, add_rows) = Default::default();
-        let (has_middle, mask, at_least, at_most, activation, read) = Default::default();
-        Self {
-            add,
-            multiply_add,
-            has_middle,
-            multiply,
-            multiply_add_rows,
-            multiply_rows,
-            add_rows,
-            mask,
-            at_least,
-            at_most,
-            activation,
-            read,
-            output,
-        }
+        Self { output, ..Self::default() }
     }
 
     /// `None` unless there is a stage for each link, with the `argument`s laid out as they are.

@@ -280,13 +280,18 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 };
             }
             macro_rules! side_by_side {
-                ($function:ident) => {{
+                ($function:ident) => {
+                    side_by_side!(|x| Several(simd).$function(x))
+                };
+                (|$x:ident| $value:expr) => {{
                     let (fours, rest) = xs.as_chunks_mut::<4>();
                     for four in fours {
-                        *four = Several(simd).$function(*four);
+                        let $x = *four;
+                        *four = $value;
                     }
-                    for x in rest {
-                        [*x] = Several(simd).$function([*x]);
+                    for one in rest {
+                        let $x = [*one];
+                        [*one] = $value;
                     }
                 }};
             }
@@ -295,15 +300,7 @@ unsafe fn run_long<S: Simd>(simd: S, operation: Operation, xs: &mut [S::Vector],
                 Operation::Tanh => side_by_side!(tanh),
                 Operation::Erf => side_by_side!(erf),
                 Operation::OnePlusErf => side_by_side!(one_plus_erf),
-                Operation::Activate(activation) => {
-                    let (fours, rest) = xs.as_chunks_mut::<4>();
-                    for four in fours {
-                        *four = activation.of(simd, *four);
-                    }
-                    for x in rest {
-                        [*x] = activation.of(simd, [*x]);
-                    }
-                }
+                Operation::Activate(activation) => side_by_side!(|x| activation.of(simd, x)),
                 Operation::Log => each!(|x, _| math::lane_by_lane(
                     simd,
                     x,
