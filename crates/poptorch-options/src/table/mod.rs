@@ -24,12 +24,20 @@ mod diagnostics;
 mod numerics;
 mod placement;
 mod scheduling;
+mod serialisation;
 
 use crate::Key;
 use crate::domain::Domain;
 
-pub(crate) const SECTIONS: &[&[Key]] =
-    &[device::KEYS, batching::KEYS, numerics::KEYS, diagnostics::KEYS, placement::KEYS, scheduling::KEYS];
+pub(crate) const SECTIONS: &[&[Key]] = &[
+    device::KEYS,
+    batching::KEYS,
+    numerics::KEYS,
+    diagnostics::KEYS,
+    placement::KEYS,
+    serialisation::KEYS,
+    scheduling::KEYS,
+];
 
 /// Counts stop here, so that they fit every integer type that carries them.
 const MOST: u64 = i32::MAX as u64;

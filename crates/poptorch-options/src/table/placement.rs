@@ -51,22 +51,6 @@ section! { "Placement and program structure";
         "Where accumulated gradients are kept.";
     "numIOTiles": Whole(0, 192), Is("0"), Later(&[]),
         "The tiles of each IPU that only move data: none, or an even number from 32.";
-    "batchSerializationSettings.factor": COUNT, Is("0"), Later(&["1"]),
-        "The slices into which a micro-batch is cut, to save memory.";
-    "batchSerializationSettings.transformContext": Choice(0, &["Fwd", "Bwd"]), Is("Fwd"), Later(&[]),
-        "Whether it is cut before or after differentiation.";
-    "batchSerializationSettings.method": Choice(0, &["UnrollDynamic", "UnrollStatic", "Loop"]), Is("UnrollDynamic"),
-        Later(&[]),
-        "How the slices are gone through.";
-    "batchSerializationSettings.batchSchedule":
-        Choice(0, &["Scheduler", "Isomorphic", "OverlapOnIo", "OverlapOnCompute"]), Is("Isomorphic"), Later(&[]),
-        "How the slices' ops are ordered.";
-    "batchSerializationSettings.concatOnVirtualGraphChange": Flag, Is("true"), Later(&[]),
-        "Joins the slices where the IPU changes.";
-    "batchSerializationSettings.concatOnExecutionPhaseChange": Flag, Is("true"), Later(&[]),
-        "Joins the slices where the phase changes.";
-    "batchSerializationSettings.concatOnPipelineStageChange": Flag, Is("true"), Later(&[]),
-        "Joins the slices where the stage changes.";
     "enableExplicitIR": Flag, Is("false"), Needless,
         "Sets the next three. PopART has two forms of these things, and there is only one here.";
     "explicitRecomputation": Flag, EXPLICIT, Needless,
@@ -81,8 +65,6 @@ section! { "Placement and program structure";
         Choice(0, &["RecomputeMinimal", "RecomputeAllNonInputs", "AddFwdOutputs", "SafeAddFwdOutputs"]),
         Is("RecomputeAllNonInputs"), Needless,
         "How a backward subgraph gets forward values. Forward and backward are one graph.";
-    "enableSerializedMatmuls": Flag, Is("true"), Needless,
-        "Honours marks that cut a product into pieces. Products are always cut to fit the caches.";
     "enableFullyConnectedPass": Flag, Is("true"), Needless,
         "Tells the planner which pass a product serves. Products are planned by their shapes.";
 }
