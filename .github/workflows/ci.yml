@@ -21,4 +21,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: rustup component add clippy rustfmt
-      - run: cargo xtask ci
+      - run: .ci/run

@@ -1,12 +1,15 @@
 //! Once its program is compiled, a step allocates nothing on any thread.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use poptorch_compiler::{BufferMut, MeanStrategy, Mode, Options, OutputBuffers, OutputMode, Outputs};
+use poptorch_compiler::{
+    BufferMut, Compiler, MeanStrategy, Mode, Options, OutputBuffers, OutputMode, Outputs, Sgd, ThreadCollectives,
+};
 use poptorch_tests::{Classifier, io};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -67,6 +70,26 @@ fn main() {
         println!("a step allocates nothing: {case} ... ok");
     }
     iterations_allocate_nothing();
+    ranks_allocate_nothing();
+}
+
+fn ranks_allocate_nothing() {
+    let model = Classifier::with_dropout(200);
+    let batch = model.batch(8, 1);
+    thread::scope(|scope| {
+        for collectives in ThreadCollectives::connect(2) {
+            let compiler = Compiler::new(model.graph.clone()).optimizer(Sgd::new(0.01));
+            let (mut session, batch) = (compiler.collectives(Arc::new(collectives)).build().unwrap(), &batch);
+            scope.spawn(move || {
+                let mut steps = || (0..2).for_each(|_| _ = session.train(&io(batch)).unwrap());
+                steps();
+                assert_eq!(allocations(&mut steps), 0, "ranks");
+                // A thread that ends may allocate, so neither does while the other counts.
+                steps();
+            });
+        }
+    });
+    println!("a step allocates nothing: ranks ... ok");
 }
 
 fn iterations_allocate_nothing() {

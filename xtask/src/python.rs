@@ -45,9 +45,12 @@ impl<'a> Python<'a> {
     }
 
     pub(crate) fn test(&self, args: &[OsString]) -> Result<()> {
+        let with_mpi = self.workspace.build_with_mpi()?.map(|path| ("POPTORCH_MPI_BIN", path));
         let binary = self.develop("dev")?;
         let cache = format!("cache_dir={}", self.workspace.target().join("pytest-cache").display());
-        step("pytest", || run(self.tool("pytest").args(["-o", &cache]).args(args).env("POPTORCH_BIN", binary)))
+        step("pytest", || {
+            run(self.tool("pytest").args(["-o", &cache]).args(args).env("POPTORCH_BIN", binary).envs(with_mpi))
+        })
     }
 
     /// Runs one of the scripts in `tests/python` that go through another project's test cases.

@@ -11,6 +11,10 @@ use cargo_metadata::{Message, Metadata, MetadataCommand};
 use crate::architecture;
 use crate::step::{probe, run, step};
 
+/// With an example the dependencies have the features that they have in tests, and are built only once.
+const DEV_TARGETS: [&str; 6] = ["--workspace", "--lib", "--bin", "poptorch", "--example", "train"];
+const WITH_MPI: &str = "--features=poptorch-cli/mpi";
+
 pub(crate) struct Workspace(Metadata);
 
 /// The files that the Python tests use.
@@ -46,7 +50,11 @@ impl Workspace {
             ensure!(version.is_some(), "{component} is not installed; run `rustup component add {component}`");
         }
         step("rustfmt", || run(self.cargo("fmt").args(["--all", "--check"])))?;
-        step("clippy", || run(self.cargo("clippy").args(["--workspace", "--all-targets", "--", "-D", "warnings"])))?;
+        for features in [None].into_iter().chain(has_mpi().then_some(Some(WITH_MPI))) {
+            let mut clippy = self.cargo("clippy");
+            clippy.args(["--workspace", "--all-targets"]).args(features).args(["--", "-D", "warnings"]);
+            step(if features.is_some() { "clippy (with MPI)" } else { "clippy" }, || run(&mut clippy))?;
+        }
         step("rustdoc", || {
             run(self.cargo("doc").args(["--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "-D warnings"))
         })?;
@@ -70,8 +78,7 @@ impl Workspace {
         step(&format!("build poptorch ({profile})"), || {
             let mut build = self.cargo("build");
             match profile {
-                // With an example the dependencies have the features that they have in tests, and are built only once.
-                "dev" => build.args(["--workspace", "--lib", "--bin", "poptorch", "--example", "train"]),
+                "dev" => build.args(DEV_TARGETS),
                 _ => build.args(["--package", "poptorch-cli", "--package", "poptorch-py", "--profile", profile]),
             };
             let output = build.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
@@ -87,6 +94,19 @@ impl Workspace {
             };
             Ok(Products { command: file_of("poptorch")?, module: file_of("poptorch_py")? })
         })
+    }
+
+    /// Builds the command with the feature `mpi`, if MPI is installed, and returns the path of a copy.
+    ///
+    /// The next build without the feature puts the usual command back in its place.
+    pub(crate) fn build_with_mpi(&self) -> Result<Option<PathBuf>> {
+        if !has_mpi() {
+            return Ok(None);
+        }
+        step("build poptorch (with MPI)", || run(self.cargo("build").args(DEV_TARGETS).arg(WITH_MPI)))?;
+        let [built, copy] = ["poptorch", "poptorch-mpi"].map(|name| self.target().join("debug").join(name));
+        fs::copy(built, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+        Ok(Some(copy))
     }
 
     /// Builds the program that runs rten and tract, and returns its path.
@@ -108,4 +128,12 @@ impl Workspace {
         cargo.arg(subcommand).current_dir(self.root()).env("CARGO_TARGET_DIR", self.target());
         cargo
     }
+}
+
+fn has_mpi() -> bool {
+    let is_found = probe(Command::new("mpicc").arg("--version")).is_some();
+    if !is_found {
+        eprintln!("note: there is no `mpicc`, so the feature `mpi` is not checked; `.ci/run` installs it on Debian");
+    }
+    is_found
 }

@@ -11,6 +11,7 @@ use poptorch_train::Loss;
 
 use crate::optimizer::{OptimizerArgs, ScheduleArgs};
 use crate::purpose::Purpose;
+use crate::replica_groups::ReplicaGroupArgs;
 
 /// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
 #[derive(Parser)]
@@ -115,12 +116,23 @@ pub(crate) struct TrainArgs {
     /// Write one line of JSON for each weight update
     #[arg(long, value_name = "FILE")]
     pub(crate) log: Option<PathBuf>,
+    /// Keep in this file all that is needed to go on after a crash
+    #[arg(long, value_name = "FILE")]
+    pub(crate) checkpoint: Option<PathBuf>,
+    /// Weight updates between checkpoints [default: those of an epoch]
+    #[arg(long, value_name = "STEPS", requires = "checkpoint")]
+    pub(crate) checkpoint_every: Option<NonZeroU64>,
+    /// Go on from the checkpoint, if there is one, up to the same total of steps
+    #[arg(long, requires = "checkpoint")]
+    pub(crate) resume: bool,
     #[command(flatten)]
     pub(crate) model: ModelArgs,
     #[command(flatten)]
     pub(crate) training: TrainingArgs,
     #[command(flatten)]
     pub(crate) schedule: ScheduleArgs,
+    #[command(flatten)]
+    pub(crate) replica_groups: ReplicaGroupArgs,
     #[command(flatten)]
     pub(crate) session: SessionArgs,
 }
@@ -220,6 +232,9 @@ pub(crate) struct SessionArgs {
     /// Tiles of each IPU [default: all that it has]
     #[arg(long, value_name = "N")]
     tiles: Option<NonZeroUsize>,
+    /// Data-parallel replicas in this process [default: 1]
+    #[arg(long, value_name = "N")]
+    replicas: Option<NonZeroUsize>,
     /// Threads that share a step [default: the cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -262,6 +277,7 @@ impl SessionArgs {
             ("ipu_version", self.ipu_version.clone()),
             ("num_ipus", count(self.ipus)),
             ("tiles_per_ipu", count(self.tiles)),
+            ("replication_factor", count(self.replicas)),
             ("threads", count(self.threads)),
         ];
         let spelt_out: Vec<_> = spelt_out.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();

@@ -26,6 +26,8 @@ mod per_op;
 mod profile;
 mod progress;
 mod purpose;
+mod ranks;
+mod replica_groups;
 mod report;
 mod run;
 mod train;
@@ -40,23 +42,34 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::args::{Cli, Command, WrongCall};
+use crate::ranks::Ranks;
 use crate::report::Format;
 
 fn main() -> ExitCode {
-    let Err(error) = execute(unavailable::parse()) else { return ExitCode::SUCCESS };
+    let (cli, mut rank) = (unavailable::parse(), None);
+    let outcome = Ranks::start(matches!(cli.command, Command::Train(_))).and_then(|ranks| {
+        rank = ranks.rank();
+        execute(cli, &ranks).map(|()| ranks.finish())
+    });
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     // With standard error closed, the exit status is all that is left to say it.
     let lines: Vec<_> = model::with_batch_advice(message(&error)).lines().map(report::harmless).collect();
-    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+    let place = rank.map_or_else(String::new, |rank| format!("rank {rank}: "));
+    // One write, so that the messages of several ranks stay apart.
+    let _ = io::stderr().write_all(format!("error: {place}{}\n", lines.join("\n")).as_bytes());
     ExitCode::from(if error.is::<WrongCall>() || purpose::blames_settings(&error) { 2 } else { 1 })
 }
 
-fn execute(cli: Cli) -> Result<()> {
-    logging::start(cli.verbose.then_some(tracing::Level::DEBUG))?;
+fn execute(cli: Cli, ranks: &Ranks) -> Result<()> {
+    // The other ranks would only repeat its warnings.
+    if ranks.is_first() || cli.verbose {
+        logging::start(cli.verbose.then_some(tracing::Level::DEBUG))?;
+    }
     let format = if cli.json { Format::Json } else { Format::Table };
     let report = match cli.command {
         Command::Demo(args) => demo::demo(&args, format),
         Command::Run(args) => run::run(&args),
-        Command::Train(args) => train::train(&args, format),
+        Command::Train(args) => train::train(&args, format, ranks),
         Command::Bench(args) => bench::bench(&args),
         Command::Inspect(args) => inspect::inspect(&args),
         Command::Profile(args) => profile::profile(&args),
@@ -64,7 +77,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Devices => devices::list(),
         Command::Options { key } => options::list(key.as_deref()),
     }?;
-    report.print(format)
+    if ranks.is_first() { report.print(format) } else { Ok(()) }
 }
 
 /// The error with its causes. Most errors already quote theirs, which is then not repeated.

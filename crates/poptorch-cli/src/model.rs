@@ -75,15 +75,21 @@ impl Model {
 
     /// Stops the weights that match any of `patterns` from being trained. Each pattern has to match one.
     pub(crate) fn freeze(&mut self, patterns: &[String]) -> Result<()> {
+        let names = self.weights_matching("--freeze", patterns)?;
+        self.graph.freeze(|name| names.iter().any(|known| known == name));
+        Ok(())
+    }
+
+    /// The trainable weights that match any of the `patterns` of `flag`. Each pattern has to match one.
+    pub(crate) fn weights_matching(&self, flag: &str, patterns: &[String]) -> Result<Vec<String>> {
         let patterns: Vec<_> = patterns.iter().map(|pattern| WildMatch::new(pattern)).collect();
         let weights = || self.graph.states().filter(|(_, state)| state.role == Role::Weight);
         let names = || weights().map(|(_, state)| state.name.as_str());
         if let Some(idle) = patterns.iter().find(|pattern| !names().any(|name| pattern.matches(name))) {
             let unknown = GraphError::unknown_name("weight", &idle.to_string(), names());
-            return Err(wrong_call(format!("--freeze matches nothing: {unknown}")));
+            return Err(wrong_call(format!("{flag} matches nothing: {unknown}")));
         }
-        self.graph.freeze(|name| patterns.iter().any(|pattern| pattern.matches(name)));
-        Ok(())
+        Ok(names().filter(|name| patterns.iter().any(|pattern| pattern.matches(name))).map(String::from).collect())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Which session options suit which command.
 
 use anyhow::{Error, Result};
-use poptorch_compiler::{DeviceError, Error as SessionError, OptimizerError};
+use poptorch_compiler::{DeviceError, EngineError, Error as SessionError, OptimizerError, RankError};
 use poptorch_options::{Options, OutputMode, SyntheticData};
 use poptorch_train::TrainError;
 
@@ -76,6 +76,10 @@ pub(crate) fn blames_settings(error: &Error) -> bool {
     };
     match session_error {
         Some(SessionError::Optimizer(error)) => !matches!(error, OptimizerError::Graph(_)),
+        Some(SessionError::Engine(EngineError::Ranks(error))) => {
+            matches!(error, RankError::NotConnected { .. } | RankError::Misplaced { .. })
+        }
+        Some(SessionError::ReplicaGroupSize { .. }) => true,
         Some(SessionError::Device(error)) => is_of_settings(error),
         Some(SessionError::Options(_) | SessionError::StochasticRoundingInBody) => true,
         Some(SessionError::SeveralIpus { .. } | SessionError::ReplicasNotModelled | SessionError::NoTiles) => true,

@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result, anyhow};
 use poptorch_compiler::{EngineError, Error as SessionError, Fault};
 use poptorch_ir::Input;
 use poptorch_onnx::OnnxModel;
-use poptorch_train::{Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
+use poptorch_train::{Checkpoints, Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
 
 use crate::args::{TrainArgs, TrainingArgs, wrong_call};
 use crate::destinations;
@@ -17,27 +17,37 @@ use crate::model::Model;
 use crate::obstacles::swallowed_batch;
 use crate::progress::{Progress, figure, percent};
 use crate::purpose::Purpose;
+use crate::ranks::Ranks;
+use crate::replica_groups::{Grouped, path_of};
 use crate::report::{Format, Report};
 use crate::weights::{is_safetensors, warn_of_absent};
 
-pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
+pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<Report> {
     let start = Instant::now();
     let length = match args.steps {
         Some(steps) => Length::Steps(steps.get()),
         None => Length::Epochs(args.epochs.map_or(1, |epochs| epochs.get())),
     };
-    let (model, mut trainer) = prepare(args, length)?;
+    let (model, grouped, mut trainer) = prepare(args, length, ranks)?;
+    let resumed = trainer.resumed_from();
+    if let Some(done) = resumed.map(|step| step.number).filter(|&done| done > trainer.steps_in(length)) {
+        return Err(wrong_call(format!(
+            "the checkpoint is at step {done}, past the {} that are asked for; raise --steps or --epochs",
+            trainer.steps_in(length)
+        )));
+    }
     let is_whole = !is_safetensors(&args.save);
     let weight_files: Vec<_> = [&args.save].into_iter().filter(|_| !is_whole).chain(&args.save_weights).collect();
     let dict = (!weight_files.is_empty()).then(|| model.file.state_dict()).inspect(warn_of_absent).unwrap_or_default();
     // While the file holds the first weights too, a step cannot update them in place.
     let template = model.file.without_weights(trainer.session().weights().iter().map(|(name, _)| name));
     let (steps, unsaved) = (trainer.steps_in(length), || format!("`{}` was not written", args.save.display()));
-    let mut log = args.log.as_deref().map(LossLog::create).transpose()?;
-    let progress = Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format);
+    let mut log =
+        args.log.as_deref().filter(|_| ranks.is_first()).map(|path| LossLog::create(path, resumed)).transpose()?;
+    let progress = ranks.is_first().then(|| Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format));
     let mut logged = Ok(());
     let last = trainer.run(length, |event| {
-        progress.show(event);
+        progress.iter().for_each(|progress| progress.show(event));
         if let (Event::Step(step), Some(log)) = (event, &mut log) {
             logged = log.record(step.number, step.loss);
         }
@@ -47,11 +57,13 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     logged.with_context(unsaved)?;
     let last =
         last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
-    let weights = trainer.session().weights();
-    if is_whole {
-        template.save(&args.save, weights.iter())?;
+    for group in (0..grouped.count).filter(|_| ranks.is_first()) {
+        let weights = grouped.weights_of(group, &trainer.session().weights())?;
+        if is_whole {
+            template.save(path_of(group, &args.save), weights.iter())?;
+        }
+        weight_files.iter().try_for_each(|path| dict.save(path_of(group, path), weights.iter()))?;
     }
-    weight_files.into_iter().try_for_each(|path| dict.save(path, weights.iter()))?;
     log.map(LossLog::finish).transpose()?;
 
     let (seconds, rows, batch_size) = (start.elapsed().as_secs_f64(), trainer.data().rows(), trainer.batch_size());
@@ -59,6 +71,17 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
     report.key("steps", steps).key("epochs", last.number).key("rows", rows).key("batch_size", batch_size);
     report.key("loss_function", trainer.loss().to_string()).key("loss", last.loss);
     report.row("trained", format!("{steps} steps on {rows} rows, {batch_size} at a time, in {seconds:.2} s"));
+    let (replicas, ranks) = (trainer.session().options().replication_factor(), ranks.count());
+    report.key("replicas", replicas).key("ranks", ranks);
+    if replicas > 1 || ranks > 1 {
+        report.row(
+            "replicas",
+            format!("{replicas} in each of {ranks} {}", if ranks == 1 { "process" } else { "processes" }),
+        );
+    }
+    if let Some(step) = resumed {
+        report.key("resumed_from", step.number).row("resumed", format!("after step {}", step.number));
+    }
     report.row("loss", format!("{} ({})", figure(last.loss), trainer.loss()));
     if let Some(score) = last.validation {
         report.key("validation_loss", score.loss).row("validation loss", figure(score.loss));
@@ -67,12 +90,13 @@ pub(crate) fn train(args: &TrainArgs, format: Format) -> Result<Report> {
             report.row("validation accuracy", format!("{} of {} rows", percent(accuracy), score.rows));
         }
     }
-    report.key("seconds", seconds).row("saved", args.save.display());
+    report.key("seconds", seconds);
+    (0..grouped.count).for_each(|group| _ = report.row("saved", path_of(group, &args.save).display()));
     Ok(report)
 }
 
 /// Does everything that can fail before the first step.
-fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
+fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Grouped, Trainer)> {
     let optimizer = args.training.optimizer.optimizer()?;
     let options = args.session.training_options(Purpose::Train, &args.training)?;
     let schedule = args.schedule.schedule(length, optimizer.learning_rate())?;
@@ -89,23 +113,21 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
     }
     given.require_all(&model.inputs)?;
 
-    let data = || given.paths.iter().map(AsRef::as_ref).chain(model.file.data_files());
-    let (sources, first_weights) = ([args.model.path.as_path()], args.model.weights.as_deref());
-    // A model may replace the model, and weights the weights.
-    let kept = if is_safetensors(&args.save) { Some(sources[0]) } else { first_weights };
-    destinations::check("--save", &args.save, data().chain(kept))?;
-    if let Some(path) = &args.save_weights {
-        destinations::check("--save-weights", path, data().chain(sources).chain([args.save.as_path()]))?;
-    }
-    if let Some(log) = &args.log {
-        let others = sources.into_iter().chain([args.save.as_path()]).chain(first_weights);
-        destinations::check("--log", log, data().chain(others).chain(args.save_weights.as_deref()))?;
+    let grouped = args.replica_groups.find(&model, options.replication_factor().saturating_mul(ranks.count()))?;
+    if ranks.is_first() {
+        check_destinations(args, &model, &given, grouped.count)?;
     }
 
     model.warn_of_training();
     let order = if args.no_shuffle { RowOrder::Stored } else { RowOrder::Shuffled };
     let mut training = Training::new(std::mem::take(&mut model.graph), given.dataset()?);
     training = training.optimizer(optimizer).options(options).order(order).seed(args.seed);
+    training = grouped.apply(ranks.collectives.iter().cloned().fold(training, Training::collectives));
+    if let Some(path) = &args.checkpoint {
+        let period = args.checkpoint_every.map_or(Length::Epochs(1), |steps| Length::Steps(steps.get()));
+        let checkpoints = Checkpoints::new(path).every(period);
+        training = training.checkpoints(if args.resume { checkpoints.resume() } else { checkpoints });
+    }
     if let Some(labels) = &given.labels {
         training = training.labels(labels.tensor.clone());
     }
@@ -132,7 +154,27 @@ fn prepare(args: &TrainArgs, length: Length) -> Result<(Model, Trainer)> {
             None => blame(error, &given),
         }
     })?;
-    Ok((model, trainer))
+    Ok((model, grouped, trainer))
+}
+
+/// Checks that each file can be written, and would destroy neither a source nor another result.
+fn check_destinations(args: &TrainArgs, model: &Model, given: &Given, groups: usize) -> Result<()> {
+    let data = || given.paths.iter().map(AsRef::as_ref).chain(model.file.data_files());
+    let (source, first_weights) = (Some(args.model.path.as_path()), args.model.weights.as_deref());
+    // A model may replace the model, and weights the weights.
+    let mut files = Vec::new();
+    for group in 0..groups {
+        let kept = if is_safetensors(&args.save) { source } else { first_weights };
+        files.push(("--save", path_of(group, &args.save), [kept, None]));
+        files.extend(args.save_weights.iter().map(|path| ("--save-weights", path_of(group, path), [source, None])));
+    }
+    for (flag, path) in [("--log", &args.log), ("--checkpoint", &args.checkpoint)] {
+        files.extend(path.clone().map(|path| (flag, path, [source, first_weights])));
+    }
+    files.iter().enumerate().try_for_each(|(at, (flag, path, kept))| {
+        let earlier = files[..at].iter().map(|(_, path, _)| path.as_path());
+        destinations::check(flag, path, data().chain(kept.iter().flatten().copied()).chain(earlier))
+    })
 }
 
 /// A model that computes its own loss takes its labels as an input: the one that has no other data.

@@ -7,7 +7,7 @@ use crate::args::Cli;
 
 const COMMANDS: &[&str] = &["fit"];
 
-const FLAGS: &[&str] = &["--checkpoint", "--checkpoint-every", "--html", "--replicas", "--resume"];
+const FLAGS: &[&str] = &["--html"];
 
 /// The command line. Exits after printing help, or with status 2 after a wrong call.
 pub(crate) fn parse() -> Cli {

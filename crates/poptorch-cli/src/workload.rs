@@ -124,7 +124,8 @@ impl Workload {
                 labels.as_ref().and_then(|labels| labels.tensor.shape().first().copied()).filter(|&rows| rows > 0)
             }
         };
-        let micro_batches = options.gradient_accumulation();
+        let micro_batches =
+            options.gradient_accumulation().saturating_mul(options.replication_factor() / options.input_group_size());
         let share = given_rows.map(|rows| (rows / micro_batches).max(1));
         let batch_size = model.batch_size().or(share).unwrap_or(TRAINING_ROWS);
         let step_rows = batch_size.saturating_mul(micro_batches);

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use poptorch_engine::{Executable, Iterations};
+use poptorch_engine::{Combined, Executable, Iterations};
 use poptorch_hostio::Batching;
-use poptorch_ir::{RANDOM_STATE, Role};
+use poptorch_ir::{RANDOM_STATE, REPLICA_NUMBER, Role};
 use poptorch_passes::Accumulation;
 use poptorch_program::{ComputeSet, Storage, VariableId};
 
@@ -13,7 +13,7 @@ use crate::ipu::{IpuLowering, Simulation};
 use crate::random::Randomness;
 use crate::state::Store;
 use crate::task::{Source, StepGraphs, Task};
-use crate::{Destination, Device, Error, Mode, Prepared, Returned, StepIo, Tensor, TensorType};
+use crate::{Destination, Device, Error, Mode, Outputs, Prepared, Returned, StepIo, Tensor, TensorType};
 
 /// What runs for one mode and one set of input types.
 #[derive(Debug)]
@@ -33,6 +33,7 @@ pub(crate) struct Compiled {
     /// By position in the store.
     states: Vec<StateUse>,
     random_state: Variables,
+    replica_number: Option<VariableId>,
     /// The positions in the store of the gradients' accumulators.
     pub(crate) accumulators: Vec<usize>,
     /// The buffers that a micro-batch writes, if each replica has its own.
@@ -60,6 +61,8 @@ enum Drain {
 struct StateUse {
     variables: Variables,
     is_written: bool,
+    /// Present if ranks combine it before each update.
+    combined: Option<Combined>,
 }
 
 impl Compiled {
@@ -82,7 +85,7 @@ impl Compiled {
         let micro_batch = load(0, &graphs.micro_batch)?;
         let update = graphs.update.as_ref().map(|graph| load(1, graph)).transpose()?;
         let position = |name: &str| store.position(name).expect("a step's state is adopted before it is lowered");
-        let (mut inputs, mut random_state) = (Vec::new(), Variables::default());
+        let (mut inputs, mut random_state, mut replica_number) = (Vec::new(), Variables::default(), None);
         let (mut states, mut peak_bytes) = (vec![StateUse::default(); store.values().count()], 0_usize);
         for (which, executable) in [&micro_batch].into_iter().chain(&update).enumerate() {
             peak_bytes = peak_bytes.saturating_add(executable.peak_bytes());
@@ -95,6 +98,7 @@ impl Compiled {
                         None => Feed::Caller(variable, name.clone()),
                     }),
                     Storage::State(name) if name == RANDOM_STATE => random_state[which] = Some(variable),
+                    Storage::State(name) if name == REPLICA_NUMBER => replica_number = Some(variable),
                     Storage::State(name) => {
                         let state = &mut states[position(name)];
                         if state.variables[0].is_some() {
@@ -110,6 +114,12 @@ impl Compiled {
         let kept = || graphs.micro_batch.states().map(|(_, state)| state);
         let accumulators =
             kept().filter(|state| Accumulation::owns(state)).map(|state| position(&state.name)).collect();
+        if let Some(accumulation) = task.accumulation.filter(|_| task.batching.ranks() > 1) {
+            for state in kept().filter(|state| state.role == Role::Optimizer) {
+                let combined = crate::ranks::combination(&state.name, Accumulation::owns(state), accumulation);
+                states[position(&state.name)].combined = combined;
+            }
+        }
         let buffers = kept().filter(|state| state.role == Role::Buffer && task.batching.replicas() > 1);
         let written = buffers.map(|state| position(&state.name)).filter(|&at| states[at].is_written);
         let replicated = written.filter_map(|at| Some((at, states[at].variables[0]?))).collect();
@@ -127,6 +137,7 @@ impl Compiled {
             outputs,
             states,
             random_state,
+            replica_number,
             accumulators,
             replicated,
         };
@@ -142,6 +153,16 @@ impl Compiled {
     /// The positions in the store of the buffers that each replica updates for itself.
     pub(crate) fn replicated_buffers(&self) -> impl Iterator<Item = usize> {
         self.replicated.iter().map(|&(position, _)| position)
+    }
+
+    /// The first replica's first chunk of each of a whole step's `outputs`.
+    pub(crate) fn first_chunks(&self, outputs: &Outputs) -> Result<Outputs, Error> {
+        let first = |((name, whole), drain): ((&str, &Tensor), &Drain)| {
+            let Drain::Program(variable, _) = drain else { return Ok((name.to_owned(), whole.clone())) };
+            let ty = &self.micro_batch.program().variable(*variable).ty;
+            Ok((name.to_owned(), Tensor::from_bytes(ty.clone(), &whole.bytes()[..ty.bytes()?])?))
+        };
+        outputs.iter().zip(&self.outputs).map(first).collect()
     }
 
     /// Begins a step of `batching`'s micro-batches, to which nothing is bound yet.
@@ -182,9 +203,9 @@ impl Compiled {
             }
         }
         if self.random_state != [None; 2] {
-            step.bind_counter(self.random_state, randomness.take(self.batching.micro_batches()))?;
+            step.bind_counter(self.random_state, randomness.take(step.batching().global_micro_batches()))?;
         }
-        Ok(())
+        Ok(self.replica_number.map_or(Ok(()), |variable| step.bind_replica_number(variable))?)
     }
 
     /// Binds the state of a step that only reads it.
@@ -211,7 +232,10 @@ impl Compiled {
                     let others = copies.find(|(position, _)| *position == at).expect("it has just been replicated").1;
                     step.bind_replicas(variable, value.bytes_mut(), others.bytes_mut())?;
                 }
-                None if used.is_written => step.bind_mut(used.variables, value.bytes_mut())?,
+                None if used.is_written => match (used.variables, used.combined) {
+                    ([Some(a), Some(b)], Some(combined)) => step.bind_shared([a, b], value.bytes_mut(), combined)?,
+                    _ => step.bind_mut(used.variables, value.bytes_mut())?,
+                },
                 // Borrowing it mutably would copy a frozen weight that the caller still shares.
                 None => step.bind(used.variables, value.bytes())?,
             }

@@ -1,9 +1,12 @@
+use std::sync::Arc;
+
 use poptorch_ir::VersionPolicy;
 use poptorch_opx::ipu::{Opx, Settings};
 
 use crate::anchor::Returns;
+use crate::ranks::{self, Ranks};
 use crate::weights::check_named_buffers;
-use crate::{Anchor, Error, Graph, Optimizer, Options, PassError, Returned, Session};
+use crate::{Anchor, Collectives, Error, Graph, Optimizer, Options, PassError, ReplicaGroups, Returned, Session};
 
 /// Gathers what a [`Session`] is made of.
 #[derive(Clone, Debug)]
@@ -15,13 +18,15 @@ pub struct Compiler {
     anchors: Vec<(String, Anchor)>,
     modes: Vec<(String, Returned)>,
     lowering: Settings,
+    collectives: Option<Arc<dyn Collectives>>,
+    grouped: Vec<(String, ReplicaGroups)>,
 }
 
 impl Compiler {
     /// Starts from a model, with the default options and no optimizer.
     pub fn new(graph: Graph) -> Self {
-        let (options, lowering) = Default::default();
-        Self { graph, optimizer: None, options, anchors: Vec::new(), modes: Vec::new(), lowering }
+        let (options, lowering, collectives, grouped) = Default::default();
+        Self { graph, optimizer: None, options, anchors: Vec::new(), modes: Vec::new(), lowering, collectives, grouped }
     }
 
     /// Lets the session train, by `optimizer`. The model must have a loss.
@@ -56,10 +61,26 @@ impl Compiler {
         Self { lowering: self.lowering.with_opx(op, opx), ..self }
     }
 
+    /// Makes the session one of the ranks that `collectives` connect. They must all take the same training steps, each
+    /// on its own rows, and then follow one session that has all their replicas. See [`Session::join_ranks`].
+    pub fn collectives(self, collectives: Arc<dyn Collectives>) -> Self {
+        Self { collectives: Some(collectives), ..self }
+    }
+
+    /// Gives each of the `groups` of replicas its own copy of `weight`, which only their gradients train. In the
+    /// session's weights, the copies lie along a new first axis.
+    pub fn replica_groups(mut self, weight: impl Into<String>, groups: ReplicaGroups) -> Self {
+        let weight = weight.into();
+        self.grouped.retain(|(known, _)| *known != weight);
+        self.grouped.push((weight, groups));
+        self
+    }
+
     /// Checks the settings, opens the device and takes over the model's weights.
     ///
     /// Programs are compiled later, as the shapes of the inputs become known; see [`Session::prepare`].
     pub fn build(mut self) -> Result<Session, Error> {
+        self.options = ranks::placed(self.options, self.collectives.as_deref())?;
         self.options.check()?;
         self.optimizer.as_ref().map_or(Ok(()), Optimizer::validate)?;
         if self.optimizer.is_some() && self.graph.loss().is_none() {
@@ -78,6 +99,10 @@ impl Compiler {
         if let (None, Some((anchor, _))) = (&self.optimizer, returns.anchors.iter().find(|(_, kind)| kind.is_some())) {
             return Err(Error::AnchorWithoutOptimizer { anchor: anchor.clone() });
         }
-        Session::new(self.graph, &returns, self.optimizer, self.options, self.lowering)
+        for (weight, groups) in &self.grouped {
+            self.graph = groups.apply(&self.graph, weight, &self.options)?;
+        }
+        let session = Session::new(self.graph, &returns, self.optimizer, self.options, self.lowering)?;
+        Ok(Session { ranks: Ranks::new(self.collectives), ..session })
     }
 }

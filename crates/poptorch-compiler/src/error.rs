@@ -31,6 +31,8 @@ pub enum Error {
          set `broadcast_buffers` to false to let each keep its own"
     )]
     BroadcastBuffers { name: String },
+    #[error("`{weight}` is in groups of {size} replicas, but there are {replicas}; give a size that divides that")]
+    ReplicaGroupSize { weight: String, size: usize, replicas: usize },
     #[error("the program is compiled, but cannot be used, as the option `compileEngine` is false; unset it")]
     NoEngine,
     #[error("a dump that the options ask for failed: {problem}")]
@@ -90,6 +92,12 @@ pub enum Error {
     /// Memory ran out, or a step met a value that it cannot work on, such as a label out of range.
     #[error(transparent)]
     Engine(#[from] EngineError),
+}
+
+impl From<crate::RankError> for Error {
+    fn from(error: crate::RankError) -> Self {
+        Self::Engine(error.into())
+    }
 }
 
 /// A mistake has the same variant whichever layer finds it.

@@ -17,6 +17,7 @@ impl Session {
         self.store.take_from(&mut other.store)?;
         self.optimizer = optimizer;
         self.randomness = other.randomness.state().into();
+        self.ranks.has_joined = other.ranks.has_joined;
         Ok(())
     }
 }

@@ -43,6 +43,8 @@ mod inspect;
 mod ipu;
 mod optimizer;
 mod random;
+mod ranks;
+mod replica_groups;
 mod report;
 mod segments;
 mod session;
@@ -55,9 +57,9 @@ mod weights_file;
 pub use anchor::Anchor;
 pub use compiler::Compiler;
 pub use error::Error;
-pub use executable::{ExecutableError, executable_metadata};
+pub use executable::{ExecutableError, Identity, executable_metadata};
 pub use poptorch_device::{ConnectionType, Device, DeviceError, DeviceKind, SyncPattern};
-pub use poptorch_engine::EngineError;
+pub use poptorch_engine::{Bucket, Collectives, EngineError, RankError, ThreadCollectives};
 pub use poptorch_hostio::{
     Buffer, BufferMut, Destination, OutputBuffers, Outputs, Returned, StepIo, StreamError, Timestamps, Transfer,
     Weights, WeightsIo,
@@ -87,6 +89,7 @@ pub use poptorch_tensor::{
     DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, TensorViewMut, bf16, f16,
 };
 pub use random::RandomState;
+pub use replica_groups::ReplicaGroups;
 pub use report::{Evaluation, OpProfile, Prepared};
 pub use session::Session;
 pub use task::Mode;

@@ -13,7 +13,7 @@ use crate::{Error, Options, Session};
 pub struct RandomState {
     /// The seed.
     pub seed: u64,
-    /// The number of micro-batches that have drawn from it.
+    /// The number of micro-batches that have drawn from it, on all ranks.
     pub step: u64,
 }
 
@@ -72,8 +72,8 @@ impl Randomness {
     }
 
     /// The value of [`RANDOM_STATE`](poptorch_ir::RANDOM_STATE) for the first of so many micro-batches.
-    pub(crate) fn take(&self, micro_batches: usize) -> [u64; 2] {
-        [self.seed, self.step.fetch_add(micro_batches as u64, Relaxed)]
+    pub(crate) fn take(&self, micro_batches: u64) -> [u64; 2] {
+        [self.seed, self.step.fetch_add(micro_batches, Relaxed)]
     }
 }
 

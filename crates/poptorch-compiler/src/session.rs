@@ -13,6 +13,7 @@ use crate::compilation::Compilations;
 use crate::compiled::Compiled;
 use crate::ipu::IpuLowering;
 use crate::random::Randomness;
+use crate::ranks::{self, Ranks};
 use crate::segments::{Finder, Path, Ready};
 use crate::state::Store;
 use crate::task::{Setting, StepGraphs, Task};
@@ -55,6 +56,7 @@ pub struct Session {
     /// What takes the place of programs where shapes depend on the data.
     pub(crate) paths: Cache<Path>,
     pub(crate) compilations: Compilations,
+    pub(crate) ranks: Ranks,
 }
 
 impl Session {
@@ -89,6 +91,7 @@ impl Session {
             compilations: Compilations::new(&options),
             optimizer,
             loss_type: None,
+            ranks: Ranks::default(),
             options,
         })
     }
@@ -99,18 +102,25 @@ impl Session {
     /// Once its program is compiled, it allocates nothing. Inputs that do not fit are refused before anything runs. A
     /// micro-batch that faults, as on a label out of range, changes nothing, and the gradients accumulated for its
     /// update are dropped; earlier updates stand, and so does what earlier micro-batches did to buffers.
+    ///
+    /// With several [ranks](crate::Compiler::collectives), the loss is the mean over all, and all fail if one does.
     pub fn train(&mut self, io: &StepIo) -> Result<f64, Error> {
-        let ready = self.training_program(Mode::Training, io, Share::WholeStep)?;
-        self.write(&ready, &ready.program.batching, io, None::<&mut Outputs>, |step| step.run(io.timestamps()))?
-            .ok_or(Error::NoLoss)
+        self.train_in(Mode::Training, io, None::<&mut Outputs>)
     }
 
     /// As [`train`](Self::train), and also gives the outputs and anchors, as [`infer_into`](Self::infer_into)
     /// does. Unless an output mode says otherwise, they are those of the last micro-batch.
     pub fn train_into(&mut self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
-        let ready = self.training_program(Mode::TrainingWithOutputs, io, Share::WholeStep)?;
-        self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run(io.timestamps()))?
-            .ok_or(Error::NoLoss)
+        self.train_in(Mode::TrainingWithOutputs, io, Some(outputs))
+    }
+
+    #[inline]
+    fn train_in(&mut self, mode: Mode, io: &StepIo, outputs: Option<&mut impl Destination>) -> Result<f64, Error> {
+        self.together(mode, |session| {
+            let ready = session.training_program(mode, io, Share::WholeStep)?;
+            let loss = session.write(&ready, &ready.program.batching, io, outputs, |step| step.run(io.timestamps()));
+            loss?.ok_or(Error::NoLoss)
+        })
     }
 
     /// Computes the model's outputs.
@@ -125,8 +135,8 @@ impl Session {
     ///
     /// After a fault, what `outputs` holds is unspecified.
     pub fn infer_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<(), Error> {
-        let ready = self.reading_program(Mode::Inference, io)?;
-        self.read(&ready, io, outputs, |step| step.run(io.timestamps())).map(drop)
+        let ready = self.reading_program(Mode::Inference, io, Share::WholeStep)?;
+        self.read(&ready, &ready.program.batching, io, outputs, |step| step.run(io.timestamps())).map(drop)
     }
 
     /// As [`infer_into`](Self::infer_into), and each micro-batch also makes the model's own
@@ -135,7 +145,7 @@ impl Session {
         if self.inference_with_updates.is_none() {
             return self.infer_into(io, outputs);
         }
-        let ready = self.reading_program(Mode::InferenceWithUpdates, io)?;
+        let ready = self.reading_program(Mode::InferenceWithUpdates, io, Share::WholeStep)?;
         self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run(io.timestamps())).map(drop)
     }
 
@@ -148,8 +158,8 @@ impl Session {
     /// As [`evaluate`](Self::evaluate), but gives the outputs as [`infer_into`](Self::infer_into) does. Returns the
     /// mean of the micro-batches' losses.
     pub fn evaluate_into(&self, io: &StepIo, outputs: &mut impl Destination) -> Result<f64, Error> {
-        let ready = self.reading_program(Mode::Evaluation, io)?;
-        self.read(&ready, io, outputs, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
+        let ready = self.reading_program(Mode::Evaluation, io, Share::WholeStep)?;
+        self.read(&ready, &ready.program.batching, io, outputs, |step| step.run(io.timestamps()))?.ok_or(Error::NoLoss)
     }
 
     /// Compiles the program for inputs of these types, unless it is cached, and tells its cost. Nothing runs.
@@ -173,13 +183,17 @@ impl Session {
     /// Each time is the total over the micro-batches. The ops of an update that follows accumulation come last. If
     /// shapes depend on the data, the time of the segments before the last is given first, as one op.
     pub fn profile(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
+        self.together(mode, |session| session.time_ops(mode, io))
+    }
+
+    fn time_ops(&mut self, mode: Mode, io: &StepIo) -> Result<Vec<OpProfile>, Error> {
         let (ready, outputs) = (self.program(mode, io)?, &mut Outputs::new());
         let earlier = ready.time.map(OpProfile::of_segments);
         let times = match mode.changes_state() {
             true => {
                 self.write(&ready, &ready.program.batching, io, Some(outputs), |step| step.run_timed(io.timestamps()))?
             }
-            false => self.read(&ready, io, outputs, |step| step.run_timed(io.timestamps()))?,
+            false => self.read(&ready, &ready.program.batching, io, outputs, |step| step.run_timed(io.timestamps()))?,
         };
         Ok(earlier
             .into_iter()
@@ -206,15 +220,16 @@ impl Session {
 
     /// Binds a step that only reads the state, and has `run` run it.
     #[inline]
-    fn read<T>(
+    pub(crate) fn read<T>(
         &self,
         Ready { program, carried, randomness, .. }: &Ready,
+        batching: &Batching,
         io: &StepIo,
         outputs: &mut impl Destination,
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
         self.device.ensure_ready()?;
-        let mut step = program.begin(&program.batching)?;
+        let mut step = program.begin(batching)?;
         program.connect(&mut step, io, carried, Some(outputs), randomness.as_ref().unwrap_or(&self.randomness))?;
         program.read_state(&mut step, &self.store)?;
         Ok(run(step)?)
@@ -234,6 +249,9 @@ impl Session {
         let mut step = program.begin(batching)?;
         program.connect(&mut step, io, carried, outputs, randomness.as_ref().unwrap_or(&self.randomness))?;
         program.write_state(&mut step, &mut self.store)?;
+        if let Some(exchange) = &mut self.ranks.exchange {
+            step.exchange_through(exchange, ranks::variable_settings(self.optimizer.as_ref()));
+        }
         // A host callback may panic, and the session outlives that if the caller catches it.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));
         if !matches!(outcome, Ok(Ok(_))) {
@@ -244,19 +262,27 @@ impl Session {
 
     /// The program for a step on `io`, after any segments that come before it.
     pub(crate) fn program(&mut self, mode: Mode, io: &StepIo) -> Result<Ready, Error> {
-        if mode.trains() { self.training_program(mode, io, Share::WholeStep) } else { self.reading_program(mode, io) }
+        if mode.trains() {
+            self.training_program(mode, io, Share::WholeStep)
+        } else {
+            self.reading_program(mode, io, Share::WholeStep)
+        }
     }
 
     /// The program for inference or evaluation. No lock is held while it compiles, so other threads' steps go on.
-    fn reading_program(&self, mode: Mode, io: &StepIo) -> Result<Ready, Error> {
+    pub(crate) fn reading_program(&self, mode: Mode, io: &StepIo, share: Share) -> Result<Ready, Error> {
         let task = self.task(mode).ok_or(Error::NoLoss)?;
-        if let Some(program) = cached(&self.programs, task, io)? {
-            return Ok(program.into());
-        }
+        let (types, batching) = match share {
+            Share::WholeStep => match cached(&self.programs, task, io)? {
+                Some(program) => return Ok(program.into()),
+                None => (task.input_types(io)?, task.batching),
+            },
+            Share::MicroBatch { replica } => (task.step_types_like(io)?, task.batching.alone_on(replica)),
+        };
         let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
-        let finder = Finder { task, paths, device, options, randomness, batching: &task.batching };
+        let finder = Finder { task, paths, device, options, randomness, batching: &batching };
         let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
-        sources.ready(&self.store, io, task.input_types(io)?, |store, types, graphs, start| {
+        sources.ready(&self.store, io, types, |store, types, graphs, start| {
             task.check_buffer_updates(graphs, options)?;
             Compiled::new(task, types, graphs, store, &self.device, self.ipu.as_ref(), start)
         })
@@ -271,7 +297,7 @@ impl Session {
                 Some(program) => return Ok(program.into()),
                 None => (task.input_types(io)?, task.batching),
             },
-            Share::MicroBatch => (task.step_types_like(io)?, Batching::default()),
+            Share::MicroBatch { replica } => (task.step_types_like(io)?, task.batching.alone_on(replica)),
         };
         let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
         let finder = Finder { task, paths, device, options, randomness, batching: &batching };
@@ -294,7 +320,7 @@ impl Session {
 #[derive(Clone, Copy)]
 pub(crate) enum Share {
     WholeStep,
-    MicroBatch,
+    MicroBatch { replica: usize },
 }
 
 /// The cached program for `task` on `io`, if its shapes follow from those of the inputs. It allocates nothing.

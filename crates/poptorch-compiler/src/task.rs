@@ -44,7 +44,7 @@ pub(crate) struct Task {
     pub(crate) pipeline: Pipeline,
     pub(crate) batching: Batching,
     /// Absent if each micro-batch updates the weights itself, or nothing does.
-    accumulation: Option<Accumulation>,
+    pub(crate) accumulation: Option<Accumulation>,
     /// The inputs that the results depend on. Their types decide which program runs.
     pub(crate) inputs: Vec<Input>,
     /// The names of the model's other inputs, which may be given but are not looked at.
@@ -87,6 +87,7 @@ impl Task {
         let accumulated = if mode.trains() { options.gradient_accumulation() } else { 1 };
         let batching = Batching::new(options.device_iterations(), accumulated, options.replication_factor())?;
         let batching = batching.with_input_groups(options.input_group_size(), options.input_grouping())?;
+        let batching = batching.among(options.process_id(), options.processes());
         let outputs = sources(mode, &graph, setting, &batching)?;
         graph.retain_outputs(|name| {
             outputs.iter().any(|output| matches!(output, (known, Source::Program(_)) if known == name))
@@ -195,11 +196,15 @@ impl Task {
     pub(crate) fn check_buffer_updates(&self, graphs: &StepGraphs, options: &Options) -> Result<(), Error> {
         let mut updated = graphs.micro_batch.updates().filter_map(|(state, _)| graphs.micro_batch.state(state));
         match updated.find(|state| state.role == Role::Buffer) {
-            Some(buffer) if self.batching.input_groups() > 1 && options.broadcast_buffers() => {
+            Some(buffer) if self.has_several_input_groups() && options.broadcast_buffers() => {
                 Err(Error::BroadcastBuffers { name: buffer.name.clone() })
             }
             _ => Ok(()),
         }
+    }
+
+    fn has_several_input_groups(&self) -> bool {
+        self.batching.input_groups() > 1 || (self.mode.trains() && self.batching.ranks() > 1)
     }
 
     /// What every micro-batch reads in place of the caller's input `name`, if data is synthetic.
@@ -265,7 +270,11 @@ fn sources(mode: Mode, graph: &Graph, setting: &Setting, batching: &Batching) ->
 
 /// Replicas take turns on one copy of the weights, so their gradients are accumulated like further micro-batches.
 fn accumulation(batching: &Batching, options: &Options) -> Option<Accumulation> {
-    match (batching.accumulation() * batching.replicas(), options.reduction(), options.mean_strategy()) {
+    match (
+        batching.accumulation().saturating_mul(batching.global_replicas()),
+        options.reduction(),
+        options.mean_strategy(),
+    ) {
         (1, ..) => None,
         (_, Reduction::Mean, MeanStrategy::Running) => Some(Accumulation::RunningMean),
         (count, Reduction::Mean, _) => Some(Accumulation::Mean(count)),

@@ -76,12 +76,17 @@ fn replace(
     permissions: Option<Permissions>,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let (file, temporary) = temporary_beside(target)?;
+    let (file, temporary) = match unnamed::create_in(folder_of(target)) {
+        Some(file) => (file, None),
+        None => temporary_beside(target).map(|(file, temporary)| (file, Some(temporary)))?,
+    };
     if let Some(permissions) = permissions {
         file.set_permissions(permissions)?;
     }
-    fill(file, write)?.sync_all()?;
-    temporary.persist(target)?;
+    let file = fill(file, write)?;
+    file.sync_all()?;
+    let link = || made_beside(target, |path| unnamed::link(&file, path)).map(|((), temporary)| temporary);
+    temporary.map_or_else(link, Ok)?.persist(target)?;
     // This makes the rename outlast a power cut. Not every system can sync a folder, and the file is whole either way.
     let _ = File::open(folder_of(target)).and_then(|folder| folder.sync_all());
     Ok(())
@@ -102,10 +107,53 @@ fn fill(file: File, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) 
 /// A new file in the same folder, as a rename cannot cross disks. It is removed when its path is dropped.
 fn temporary_beside(target: &Path) -> io::Result<(File, TempPath)> {
     // `create_new` gives the usual permissions, where tempfile's own files are private to their owner.
-    let made = tempfile::Builder::new().prefix(".poptorch-").make_in(folder_of(target), |path| File::create_new(path));
-    made.map(NamedTempFile::into_parts)
+    made_beside(target, |path| File::create_new(path))
+}
+
+fn made_beside<T>(target: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
+    tempfile::Builder::new().prefix(".poptorch-").make_in(folder_of(target), make).map(NamedTempFile::into_parts)
 }
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Files that get a name only once they are whole, so that a process which is killed leaves no part of one behind.
+#[cfg(target_os = "linux")]
+mod unnamed {
+    use std::fs::File;
+    use std::io;
+    use std::os::fd::AsRawFd;
+    use std::path::Path;
+
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+
+    /// `None` if the file system cannot do it.
+    pub(super) fn create_in(folder: &Path) -> Option<File> {
+        let file = open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::from(0o666)).ok()?.into();
+        Path::new(&handle(&file)).exists().then_some(file)
+    }
+
+    pub(super) fn link(file: &File, path: &Path) -> io::Result<()> {
+        Ok(linkat(CWD, handle(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn handle(file: &File) -> String {
+        format!("/proc/self/fd/{}", file.as_raw_fd())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod unnamed {
+    use std::fs::File;
+    use std::io;
+    use std::path::Path;
+
+    pub(super) fn create_in(_: &Path) -> Option<File> {
+        None
+    }
+
+    pub(super) fn link(_: &File, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }

@@ -94,14 +94,23 @@ impl Dataset {
         if batch_size == 0 {
             return Err(DataError::ZeroBatchSize);
         }
-        let rows = match order {
-            Order::Sequential => (0..self.rows).collect(),
-            Order::Shuffled { seed, epoch } => permutation(self.rows, Purpose::Batches, seed, epoch),
-        };
+        let rows = self.row_numbers(order);
         Ok(Batches { dataset: self, rows, batch_size, remaining: 0..self.rows.div_ceil(batch_size) })
     }
 
-    fn select(&self, rows: &[usize]) -> Result<Self, TensorError> {
+    /// Every row's number, in `order`.
+    pub fn row_numbers(&self, order: Order) -> Vec<usize> {
+        match order {
+            Order::Sequential => (0..self.rows).collect(),
+            Order::Shuffled { seed, epoch } => permutation(self.rows, Purpose::Batches, seed, epoch),
+        }
+    }
+
+    /// A copy of the `rows` with these numbers, of which there must be at least one.
+    pub fn select(&self, rows: &[usize]) -> Result<Self, DataError> {
+        if rows.is_empty() {
+            return Err(DataError::NoData);
+        }
         let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), tensor.select_rows(rows)?)));
         Ok(Self { tensors: tensors.collect::<Result<_, TensorError>>()?, rows: rows.len() })
     }

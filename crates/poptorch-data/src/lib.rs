@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod atomic;
+mod container;
 mod dataset;
 mod error;
 mod matching;
@@ -31,6 +32,7 @@ mod safetensors;
 mod shuffle;
 
 pub use atomic::{check_writable, write_atomically};
+pub use container::{Container, ContainerProblem};
 pub use dataset::{Batches, Dataset, Order};
 pub use error::{DataError, FileProblem};
 pub use matching::{Mismatch, match_tensors};

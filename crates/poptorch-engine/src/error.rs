@@ -25,6 +25,10 @@ pub enum EngineError {
     NotExternal { index: usize },
     #[error(transparent)]
     Stream(#[from] Box<StreamError>),
+    #[error("{variable} cannot be combined between ranks; share only floats")]
+    NotShareable { variable: String },
+    #[error(transparent)]
+    Ranks(#[from] crate::RankError),
     #[error("the step was interrupted between two device iterations; those before have run")]
     Interrupted,
     /// The compute sets before the one at fault have run, and none after it.

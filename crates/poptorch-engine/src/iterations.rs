@@ -5,9 +5,10 @@ use std::time::Duration;
 use poptorch_hostio::{Batching, Interrupt, Returned, Timestamps};
 use poptorch_program::VariableId;
 
+use crate::exchange::Shared;
 use crate::run::Crew;
 use crate::stream::{Flow, Stream};
-use crate::{EngineError, Packs, Step};
+use crate::{Combined, EngineError, Exchange, Packs, Step, Tally};
 
 /// A [`Step`] that runs once for each micro-batch, and optionally an update that runs after each device iteration.
 ///
@@ -22,6 +23,10 @@ pub struct Iterations<'a> {
     update: Option<Step<'a>>,
     batching: &'a Batching,
     counter: Option<([Option<VariableId>; 2], [u64; 2])>,
+    /// The variable that tells a micro-batch its replica.
+    replica: Option<VariableId>,
+    /// With what all ranks must have the same.
+    exchange: Option<(&'a mut Exchange, u64)>,
     interrupt: Option<Interrupt<'a>>,
 }
 
@@ -29,12 +34,22 @@ pub struct Iterations<'a> {
 const MICRO_BATCH: usize = 0;
 const UPDATE: usize = 1;
 
+/// Tells an update's count from a micro-batch's.
+const TOP_BIT: u64 = 1 << 63;
+
 impl<'a> Iterations<'a> {
     /// Repeats `step`, and `update` if there is one, as `batching` says. What they have bound stays bound.
     #[inline]
     pub fn new(mut step: Step<'a>, update: Option<Step<'a>>, batching: &'a Batching) -> Self {
         step.workspace().streams.clear();
-        Self { step, update, batching, counter: None, interrupt: None }
+        step.workspace().shared.clear();
+        Self { step, update, batching, counter: None, replica: None, exchange: None, interrupt: None }
+    }
+
+    /// The micro-batches that it runs.
+    #[inline]
+    pub fn batching(&self) -> &Batching {
+        self.batching
     }
 
     /// Lends `buffer` to every micro-batch and update, which only read it.
@@ -51,6 +66,36 @@ impl<'a> Iterations<'a> {
         self.each(variables, |step, variable| step.point(variable, start, buffer.len()))
     }
 
+    /// As [`bind_mut`](Self::bind_mut), for floats that are `combined` with those of the other ranks before each update.
+    pub fn bind_shared(
+        &mut self,
+        variables: [VariableId; 2],
+        buffer: &'a mut [u8],
+        combined: Combined,
+    ) -> Result<(), EngineError> {
+        let start = buffer.as_mut_ptr();
+        self.each(variables.map(Some), |step, variable| step.point(variable, start, buffer.len()))?;
+        let dtype = self.step.executable.program.variable(variables[MICRO_BATCH]).ty.dtype;
+        if !dtype.is_float() {
+            return Err(EngineError::NotShareable { variable: self.step.describe(variables[MICRO_BATCH]) });
+        }
+        self.step.workspace().shared.push(Shared { start, elements: buffer.len() / dtype.size(), dtype, combined });
+        Ok(())
+    }
+
+    /// Makes each update wait for the other ranks, and the loss a mean over theirs too. `settings` is a hash of what
+    /// they must all have the same.
+    pub fn exchange_through(&mut self, exchange: &'a mut Exchange, settings: u64) {
+        self.exchange = Some((exchange, settings));
+    }
+
+    /// Makes an `i64` that is only read hold the number of each micro-batch's replica, among those of all ranks.
+    pub fn bind_replica_number(&mut self, variable: VariableId) -> Result<(), EngineError> {
+        self.step.check_read_only(variable)?;
+        self.replica = Some(variable);
+        Ok(())
+    }
+
     /// Gives each replica state of its own: replica 0 has `first`, and the rest have one chunk of `others` each.
     pub fn bind_replicas(
         &mut self,
@@ -63,9 +108,11 @@ impl<'a> Iterations<'a> {
         self.add(variable, Flow::Replicas { first: start }, others, self.batching.replicas() - 1)
     }
 
-    /// Makes a `u64[2]` that is only read hold `value`, with the second element one more after each micro-batch.
+    /// Makes a `u64[2]` that is only read hold `value`, with the second element one more after each micro-batch of
+    /// any rank.
     ///
-    /// An update sees the count of its last micro-batch with the top bit flipped, so that the two never see the same.
+    /// An update sees the count of the last rank's last micro-batch with the top bit flipped, so that all ranks' updates
+    /// see the same, and no micro-batch does.
     pub fn bind_counter(&mut self, variables: [Option<VariableId>; 2], value: [u64; 2]) -> Result<(), EngineError> {
         self.each(variables, |step, variable| step.check_read_only(variable))?;
         self.counter = Some((variables, value));
@@ -114,6 +161,21 @@ impl<'a> Iterations<'a> {
         self.repeat(timestamps, |_, step, crew| step.run_with(crew, None))
     }
 
+    /// Runs only the update, on what earlier steps have accumulated, which comes to `tally`. The counter must be that of
+    /// the last micro-batch. Returns the mean loss over all ranks, or `None`, with nothing changed, if nothing counts.
+    pub fn run_update(mut self, tally: Tally) -> Result<Option<f64>, EngineError> {
+        let (variables, [seed, count]) = self.counter.unwrap_or_default();
+        let mut counter = [seed, count ^ TOP_BIT];
+        let counter = &raw mut counter;
+        self.each(variables, |step, variable| step.point(variable, counter.cast(), size_of::<[u64; 2]>()))?;
+        let tally = self.combine(tally)?;
+        let Some(update) = self.update.as_mut().filter(|_| tally.weight > 0.0) else { return Ok(None) };
+        update.check_bound()?;
+        let executable = update.executable;
+        update.run_with(&mut Crew::new(executable.team.as_deref()), None)?;
+        Ok(Some(tally.loss / tally.weight))
+    }
+
     /// Runs every micro-batch, and returns the total time of each compute set, the update's last.
     pub fn run_timed(mut self, timestamps: Option<&Timestamps>) -> Result<Vec<Duration>, EngineError> {
         let mut totals: [Vec<Duration>; 2] = Default::default();
@@ -126,7 +188,7 @@ impl<'a> Iterations<'a> {
         Ok(totals.concat())
     }
 
-    /// The loss and the counter are bound to memory that ends with this call, so the steps must not run after it.
+    /// The loss and the counters are bound to memory that ends with this call, so the steps must not run after it.
     fn repeat(
         &mut self,
         timestamps: Option<&Timestamps>,
@@ -134,7 +196,11 @@ impl<'a> Iterations<'a> {
     ) -> Result<Option<f64>, EngineError> {
         let (executable, batching) = (self.step.executable, self.batching);
         let (mut loss, mut counter) = (0_u64, self.counter.map_or([0; 2], |(_, value)| value));
-        let (mut count, loss, counter) = (counter[1], &raw mut loss, &raw mut counter);
+        let mut replica = 0_i64;
+        let (first, loss, counter, replica) = (counter[1], &raw mut loss, &raw mut counter, &raw mut replica);
+        if let Some(variable) = self.replica {
+            self.step.point(variable, replica.cast(), size_of::<i64>())?;
+        }
         let loss_type = executable.loss.map(|variable| (variable, executable.program.variable(variable).ty.dtype));
         if let Some((variable, dtype)) = loss_type {
             self.step.point(variable, loss.cast(), dtype.size().min(size_of::<u64>()))?;
@@ -147,7 +213,8 @@ impl<'a> Iterations<'a> {
 
         let update_team = self.update.as_ref().and_then(|update| update.executable.team.as_deref());
         let mut crew = Crew::new(executable.team.as_deref().or(update_team));
-        let (streams, mut total) = (self.step.workspace().streams.len(), 0.0);
+        let streams = self.step.workspace().streams.len();
+        let (mut latest, mut total) = (Tally::default(), Tally::default());
         let mut is_between_iterations = false;
         for turn in batching.turns() {
             if is_between_iterations && self.interrupt.is_some_and(|Interrupt(should_stop)| should_stop()) {
@@ -158,6 +225,10 @@ impl<'a> Iterations<'a> {
                 // SAFETY: `add` made the stream for this step and batching, from a buffer that `self` still borrows.
                 unsafe { self.step.workspace().streams[at].begin(&mut self.step, batching, turn, timestamps)? };
             }
+            let (count, number) =
+                (first.wrapping_add(batching.global_micro_batch(turn)), batching.global_replica(turn.replica));
+            // SAFETY: they point to locals, and no program is running.
+            unsafe { ((*counter)[1], *replica) = (count, number as i64) };
             run(MICRO_BATCH, &mut self.step, &mut crew)?;
             for at in 0..streams {
                 // SAFETY: as above.
@@ -165,18 +236,25 @@ impl<'a> Iterations<'a> {
             }
             if let Some((_, dtype)) = loss_type {
                 // SAFETY: it points to a local, and no program is running.
-                total += dtype.read(&unsafe { *loss }.to_ne_bytes()[..dtype.size()]).to_f64();
+                latest.add(dtype.read(&unsafe { *loss }.to_ne_bytes()[..dtype.size()]).to_f64(), 1.0);
             }
-            if let Some(update) = self.update.as_mut().filter(|_| turn.ends_iteration) {
+            if turn.ends_iteration && self.update.is_some() {
+                let all = self.combine(std::mem::take(&mut latest))?;
+                (total.weight, total.loss) = (total.weight + all.weight, total.loss + all.loss);
+                let later_replicas = batching.global_replicas().wrapping_sub(number + 1) as u64;
                 // SAFETY: as for the loss.
-                unsafe { (*counter)[1] = count ^ (1 << 63) };
-                run(UPDATE, update, &mut crew)?;
+                unsafe { (*counter)[1] = count.wrapping_add(later_replicas) ^ TOP_BIT };
+                self.update.as_mut().map_or(Ok(()), |update| run(UPDATE, update, &mut crew))?;
             }
-            count = count.wrapping_add(1);
-            // SAFETY: as for the loss.
-            unsafe { (*counter)[1] = count };
         }
-        Ok(loss_type.map(|_| total / batching.micro_batches() as f64))
+        Ok(loss_type.map(|_| (total.loss + latest.loss) / (total.weight + latest.weight)))
+    }
+
+    /// Combines the shared state with that of any other ranks, and returns the sum of all their tallies.
+    fn combine(&mut self, own: Tally) -> Result<Tally, EngineError> {
+        let Some((exchange, settings)) = &mut self.exchange else { return Ok(own) };
+        // SAFETY: `bind_shared` has checked each buffer, which `self` still borrows mutably. No program is running.
+        Ok(unsafe { exchange.run(&self.step.workspace().shared, own, *settings) }?)
     }
 
     #[inline]

@@ -2,8 +2,8 @@
 //!
 //! An [`Engine`] keeps the threads. It loads a program as an [`Executable`], in which kernels are bound and every
 //! scratch variable has its place in one arena; a [`Step`] then lends it the other buffers and runs it, allocating
-//! nothing. [`Iterations`] repeats a step over the micro-batches of larger buffers. This crate knows nothing of graphs,
-//! or of what a program computes.
+//! nothing. [`Iterations`] repeats a step over the micro-batches of larger buffers, and combines
+//! gradients with other processes through [`Collectives`]. This crate knows nothing of graphs, or of what a program computes.
 //!
 //! ```
 //! use std::num::NonZeroUsize;
@@ -36,8 +36,10 @@
 
 mod call;
 mod chain;
+mod collectives;
 mod engine;
 mod error;
+mod exchange;
 mod executable;
 mod float_mode;
 mod iterations;
@@ -51,8 +53,10 @@ mod stream;
 mod team;
 mod workspace;
 
+pub use collectives::{Bucket, Collectives, RankError, ThreadCollectives};
 pub use engine::Engine;
 pub use error::EngineError;
+pub use exchange::{Combined, Exchange, Tally};
 pub use executable::Executable;
 pub use float_mode::in_step_float_mode;
 pub use iterations::Iterations;

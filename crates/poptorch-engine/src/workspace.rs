@@ -6,6 +6,7 @@ use poptorch_program::{ComputeSet, Program, Storage, VariableId};
 
 use crate::EngineError;
 use crate::chain::{Lives, Local};
+use crate::exchange::Shared;
 use crate::pages::Pages;
 use crate::plan::{ALIGNMENT, Need, Plan, plan};
 use crate::reuse::Readers;
@@ -77,6 +78,8 @@ pub(crate) struct Workspace {
     pub(crate) is_bound: Vec<bool>,
     /// Those of the present step, if it iterates.
     pub(crate) streams: Vec<Stream>,
+    /// What the present step combines with other ranks.
+    pub(crate) shared: Vec<Shared>,
     /// Room for a chunk of each variable that has ever needed it.
     pub(crate) staging: Vec<(VariableId, Pages)>,
 }
@@ -110,6 +113,7 @@ impl Workspace {
             edition: None,
             is_bound,
             streams,
+            shared: Vec::new(),
             staging: Vec::new(),
             pages,
         }))

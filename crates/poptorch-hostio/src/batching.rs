@@ -16,6 +16,10 @@ pub struct Batching {
     group_size: usize,
     groups: usize,
     grouping: InputGrouping,
+    rank: usize,
+    ranks: usize,
+    /// The replica that runs a lone micro-batch in place of the whole step.
+    alone: Option<usize>,
 }
 
 /// Which values of an output each replica returns from a step: an [`OutputMode`] together with its period.
@@ -72,7 +76,17 @@ pub struct Delivery {
 impl Default for Batching {
     fn default() -> Self {
         let grouping = InputGrouping::Consecutive;
-        Self { iterations: 1, accumulation: 1, replicas: 1, group_size: 1, groups: 1, grouping }
+        Self {
+            iterations: 1,
+            accumulation: 1,
+            replicas: 1,
+            group_size: 1,
+            groups: 1,
+            grouping,
+            rank: 0,
+            ranks: 1,
+            alone: None,
+        }
     }
 }
 
@@ -93,6 +107,18 @@ impl Batching {
         Ok(Self { group_size: size, groups: self.replicas / size, grouping, ..self })
     }
 
+    /// Makes its replicas those of one `rank` among several `ranks`, each of which runs such a step.
+    #[must_use]
+    pub fn among(self, rank: usize, ranks: usize) -> Self {
+        Self { rank, ranks, ..self }
+    }
+
+    /// Runs only the first micro-batch of `replica`, on inputs of one chunk. Outputs keep the size of a whole step's.
+    #[must_use]
+    pub fn alone_on(self, replica: usize) -> Self {
+        Self { alone: Some(replica.min(self.replicas - 1)), ..self }
+    }
+
     /// The number of device iterations, each of which updates the weights once.
     pub fn iterations(&self) -> usize {
         self.iterations
@@ -108,6 +134,36 @@ impl Batching {
         self.replicas
     }
 
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// The number of replicas on all ranks together.
+    #[inline]
+    pub fn global_replicas(&self) -> usize {
+        self.replicas.saturating_mul(self.ranks)
+    }
+
+    /// The number that this rank's `replica` has among those of all ranks.
+    #[inline]
+    pub fn global_replica(&self, replica: usize) -> usize {
+        self.rank.wrapping_mul(self.replicas).wrapping_add(replica)
+    }
+
+    /// The number of micro-batches that a step runs on all ranks together.
+    #[inline]
+    pub fn global_micro_batches(&self) -> u64 {
+        if self.alone.is_some() { 1 } else { (self.micro_batches() as u64).wrapping_mul(self.ranks as u64) }
+    }
+
+    /// The place of `turn` among those, which is the one that it would have if one process had all the replicas.
+    #[inline]
+    pub fn global_micro_batch(&self, turn: Turn) -> u64 {
+        let earlier = (turn.micro_batch as u64).wrapping_mul(self.global_replicas() as u64);
+        if self.alone.is_some() { 0 } else { earlier.wrapping_add(self.global_replica(turn.replica) as u64) }
+    }
+
     /// The number of groups of replicas that are given different inputs.
     pub fn input_groups(&self) -> usize {
         self.groups
@@ -116,15 +172,15 @@ impl Batching {
     /// The number of micro-batches that a step runs, on all replicas together.
     #[inline]
     pub fn micro_batches(&self) -> usize {
-        self.iterations * self.accumulation * self.replicas
+        if self.alone.is_some() { 1 } else { self.iterations * self.accumulation * self.replicas }
     }
 
     /// Every micro-batch, with the replicas in rotation.
     #[inline]
     pub fn turns(&self) -> impl Iterator<Item = Turn> + use<> {
-        let Self { iterations, accumulation, replicas, .. } = *self;
-        let (mut micro_batch, mut replica, mut iteration_end) = (0, 0, accumulation);
-        (0..iterations * accumulation * replicas).map(move |_| {
+        let Self { accumulation, replicas, alone, .. } = *self;
+        let (mut micro_batch, mut replica, mut iteration_end) = (0, alone.unwrap_or(0), accumulation);
+        (0..self.micro_batches()).map(move |_| {
             let is_last_replica = replica + 1 == replicas;
             let turn =
                 Turn { micro_batch, replica, ends_iteration: is_last_replica && micro_batch + 1 == iteration_end };
@@ -139,18 +195,23 @@ impl Batching {
     /// The number of chunks in each input.
     #[inline]
     pub fn input_chunks(&self) -> usize {
-        self.iterations * self.accumulation * self.groups
+        if self.alone.is_some() { 1 } else { self.iterations * self.accumulation * self.groups }
     }
 
     /// The chunk of each input that `turn` reads.
     #[inline]
     pub fn input_chunk(&self, turn: Turn) -> usize {
-        let group = match self.grouping {
-            _ if self.group_size == 1 => turn.replica,
-            InputGrouping::Orthogonal => turn.replica % self.groups,
-            _ => turn.replica / self.group_size,
-        };
-        turn.micro_batch * self.groups + group
+        if self.alone.is_some() { 0 } else { turn.micro_batch * self.groups + self.input_group(turn.replica) }
+    }
+
+    /// The group whose inputs `replica` is given.
+    #[inline]
+    pub fn input_group(&self, replica: usize) -> usize {
+        match self.grouping {
+            _ if self.group_size == 1 => replica,
+            InputGrouping::Orthogonal => replica % self.groups,
+            _ => replica / self.group_size,
+        }
     }
 
     /// The type of one chunk of the input `name`, which is `given` for the whole step and has `rank` in the model.
@@ -175,9 +236,10 @@ impl Batching {
     /// The number of chunks that the output `name` has in `mode`.
     #[inline]
     pub fn output_chunks(&self, name: &str, mode: Returned) -> Result<usize, StreamError> {
+        let all = self.iterations * self.accumulation * self.replicas;
         match mode {
-            Returned::All => Ok(self.micro_batches()),
-            Returned::Every(period) if self.iterations.is_multiple_of(period) => Ok(self.micro_batches() / period),
+            Returned::All => Ok(all),
+            Returned::Every(period) if self.iterations.is_multiple_of(period) => Ok(all / period),
             Returned::Every(period) => {
                 Err(StreamError::Period { name: name.into(), period, iterations: self.iterations })
             }

@@ -39,6 +39,7 @@ mod node;
 mod ops;
 mod origin;
 mod parts;
+mod replicas;
 mod rewrite;
 mod segments;
 mod specialise;
@@ -63,6 +64,7 @@ pub use ops::{BatchNorm, Conv, Gemm, Op, Padding, Pool, RANDOM_STATE, ReducedAxe
 pub use ops::{BoxFormat, RegionPool};
 pub use origin::Location;
 pub use poptorch_primitive::{CallError, Combine, Order};
+pub use replicas::REPLICA_NUMBER;
 pub use rewrite::Rewriter;
 pub use segments::{Segment, Segmented};
 pub use text::Dot;

@@ -12,6 +12,9 @@ use crate::{Optimizer, OptimizerError};
 
 pub(crate) const SCALE: &str = "LossScale___";
 
+const ABOVE: &str = "LossScaleAbove___";
+const SEEN: &str = "LossScaleSeen___";
+
 /// The greatest power of two that an `f16` holds.
 const MOST_F16_SCALE: f64 = 32768.0;
 /// Gradients that stay 0 would double the scale for ever, and ones that stay NaN would halve it to nothing.
@@ -52,6 +55,9 @@ impl Default for AutomaticLossScaling {
 }
 
 impl AutomaticLossScaling {
+    /// The names of the counts that micro-batches add to. Only their ratio matters, so ranks may average them.
+    pub const COUNTS: [&str; 2] = [ABOVE, SEEN];
+
     pub(crate) fn check(&self) -> Result<(), OptimizerError> {
         let rows = [
             ("binEdgeLocation", self.bin_edge, 0.0..=1.0, "from 0 to 1"),
@@ -148,7 +154,7 @@ impl Optimizer {
     /// The adapted scale; then, since it last changed, the elements beyond the edge, all elements, and the steps.
     pub(crate) fn scaling_states(&self) -> Option<[State; 4]> {
         let first = self.defaults.get(Key::LossScaling).value;
-        let states = [(SCALE, first), ("LossScaleAbove___", 0.0), ("LossScaleSeen___", 0.0), ("LossScaleAge___", 0.0)];
+        let states = [(SCALE, first), (ABOVE, 0.0), (SEEN, 0.0), ("LossScaleAge___", 0.0)];
         let state = |(name, value)| State::new(name, Role::Optimizer, Tensor::scalar(DType::F32, value));
         self.automatic.as_ref().map(|_| states.map(state))
     }

@@ -7,6 +7,15 @@ impl Optimizer {
     /// Each setting that is compiled into an update, with its value. Of a variable attribute, that is only that it is
     /// variable. Optimizers for which these are equal can share a program.
     pub fn program_settings(&self) -> Vec<(String, String)> {
+        self.settings_shown_by(compiled)
+    }
+
+    /// Each setting with its present value, whether that is compiled in or not.
+    pub fn settings(&self) -> Vec<(String, String)> {
+        self.settings_shown_by(|attribute| attribute.value.to_string())
+    }
+
+    fn settings_shown_by(&self, show: fn(Attribute) -> String) -> Vec<(String, String)> {
         // Spelt out, so that a new field cannot be forgotten. `trained` follows from the model.
         let Self {
             kind,
@@ -35,15 +44,14 @@ impl Optimizer {
         ];
         let types = types.named().map(|(name, dtype)| (name, dtype.map(|dtype| dtype.name().into())));
         settings.extend(optional.into_iter().chain(types).filter_map(|(name, value)| Some((name.into(), value?))));
-        settings.extend(defaults.iter().map(|(key, value)| (key.name().into(), compiled(value))));
+        settings.extend(defaults.iter().map(|(key, value)| (key.name().into(), show(value))));
         for (number, group) in groups.iter().enumerate() {
             let mut weights = group.weights.to_vec();
             weights.sort_unstable();
             settings.push((format!("group {number}"), weights.join(", ")));
             settings.extend(group.maximizes.then(|| (format!("maximize in group {number}"), "true".into())));
             let attributes = group.attributes.iter();
-            settings
-                .extend(attributes.map(|(key, value)| (format!("{} in group {number}", key.name()), compiled(value))));
+            settings.extend(attributes.map(|(key, value)| (format!("{} in group {number}", key.name()), show(value))));
         }
         settings
     }

@@ -75,8 +75,17 @@ impl Options {
                 "give a period that divides the iterations";
             "input_group_size", "replication_factor": |size, replicas| whole(replicas).is_multiple_of(whole(size)),
                 "give a size that divides the replicas";
-            "distributed_process_id", "num_distributed_processes": |rank, count| whole(rank) < whole(count),
+            "globalReplicationFactor", "replication_factor": |all, _| self.is_as_derived(all),
+                "give the replicas of one process times the number of processes";
+            "globalReplicaOffset", "replication_factor": |offset, _| self.is_as_derived(offset),
+                "give the replicas of one process times its rank";
+            "distributed_process_id", "num_distributed_processes": |rank, _|
+                (whole(rank) as usize) < self.processes(),
                 "ranks count from 0 and stay below the number of processes";
+            "globalReplicaOffset", "globalReplicationFactor": |_, _| self.process_id() < self.processes(),
+                "replicas count from 0 and stay below their number";
+            "enableDistributedReplicatedGraphs", "globalReplicationFactor": |on, _| flag(on) || self.processes() == 1,
+                "leave it unset";
             "partialsTypeMatMuls", "matmulOptions": |ty, map|
                 self.text(ty).zip(self.entry(map, "partialsType")).is_none_or(|(a, b)| a == b),
                 "set only one of them";
@@ -91,6 +100,10 @@ impl Options {
                 "only serial phases allow it";
         }
         Ok(())
+    }
+
+    fn is_as_derived(&self, row: Row) -> bool {
+        self.given.get(&row).is_none_or(|value| *value == self.initial(row))
     }
 
     fn check_support(&self, row: Row, value: &Value) -> Result<(), OptionError> {

@@ -51,6 +51,10 @@ impl Builder {
         self.0.state(State::new(name, role, value.to_tensor()?)).map(Id).or_raise()
     }
 
+    fn replica_number(&mut self) -> PyResult<Id> {
+        self.0.replica_number().map(Id).or_raise()
+    }
+
     fn constant(&mut self, value: HostTensor) -> PyResult<Id> {
         Ok(Id(self.0.constant(value.to_tensor()?)))
     }

@@ -12,6 +12,7 @@
 
 mod builder;
 mod calls;
+mod collectives;
 mod devices;
 mod error;
 mod host;

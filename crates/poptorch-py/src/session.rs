@@ -5,7 +5,7 @@ mod step;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Instant;
 
 use poptorch_compiler::{
@@ -18,6 +18,7 @@ use pyo3::types::PyDict;
 
 use self::step::Ports;
 use crate::builder::Graph;
+use crate::collectives::Group;
 use crate::error::{OrRaise, error, guarded};
 use crate::host::HostTensor;
 use crate::optimizer::Optimizer;
@@ -47,7 +48,8 @@ impl Session {
     ///
     /// The outputs in `changed_inputs` are new values of inputs: each micro-batch's is returned, in its own type.
     #[new]
-    #[pyo3(signature = (graph, options, optimizer, inputs, changed_inputs, anchors, executable))]
+    #[pyo3(signature = (graph, options, optimizer, inputs, changed_inputs, anchors, executable, group))]
+    #[allow(clippy::too_many_arguments, reason = "Python gives them")]
     fn new(
         mut graph: PyRefMut<'_, Graph>,
         options: &Options,
@@ -56,7 +58,9 @@ impl Session {
         changed_inputs: Vec<String>,
         anchors: Vec<Anchor>,
         executable: Option<PathBuf>,
+        group: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
+        let group = group.map(Group::new).transpose()?;
         let (py, graph) = (graph.py(), std::mem::take(&mut graph.0));
         let names: Vec<_> = graph.inputs().map(|(_, input)| input.name.clone()).collect();
         let mut io = StepIo::new();
@@ -68,6 +72,7 @@ impl Session {
             let anchored: Vec<_> = anchors.iter().map(|(_, tensor, _)| names::anchor(&graph, tensor)).collect();
             let mut compiler = Compiler::new(graph).options(options.0.clone());
             compiler = optimizer.into_iter().fold(compiler, |compiler, given| compiler.optimizer(given.0.clone()));
+            compiler = group.into_iter().fold(compiler, |compiler, group| compiler.collectives(Arc::new(group)));
             compiler = changed_inputs.iter().fold(compiler, |compiler, name| compiler.output_mode(name, Returned::All));
             for ((name, _, returned), anchor) in anchors.iter().zip(anchored) {
                 compiler = compiler.anchor(name, anchor);
@@ -89,6 +94,11 @@ impl Session {
     /// has run, unless `inputs` are plain, contiguous tensors of the types that it was compiled for.
     fn run<'py>(&self, inputs: &Bound<'py, pyo3::types::PyTuple>) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
         guarded(|| self.ports.run(&mut *self.lock()?, self.mode, &self.timestamps, inputs))
+    }
+
+    /// Refuses ranks that differ, in these `facts` too, and then takes the state of rank 0.
+    fn join_ranks(&self, py: Python<'_>, facts: Vec<(String, String)>) -> PyResult<()> {
+        py.detach(|| self.with(|session| session.join_ranks(facts).map_err(raise)))
     }
 
     /// Runs one step, and gives each op's layer, primitive, operands and seconds. It is for profiling by hand.

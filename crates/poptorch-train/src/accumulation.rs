@@ -1,60 +1,117 @@
 //! One weight update from a group of micro-batches, in which every row counts the same.
 
 use poptorch_compiler::{MeanStrategy, Options, Reduction, Session, StepIo};
-use poptorch_data::{Dataset, Order};
+use poptorch_data::Dataset;
 use poptorch_tensor::{Tensor, TensorType};
 
 use crate::TrainError;
-use crate::score::{class_labels, counted};
+use crate::labels::IGNORED;
+use crate::score::class_labels;
+
+/// How the rows of one update are dealt out: as `[accumulation, ranks, input groups, batch size]`, which is how one
+/// process with all the replicas reads them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deal {
+    pub(crate) batch_size: usize,
+    accumulation: usize,
+    rank: usize,
+    ranks: usize,
+    /// Those of one rank.
+    pub(crate) input_groups: usize,
+}
+
+impl Deal {
+    pub(crate) fn new(options: &Options, batch_size: usize) -> Self {
+        let (rank, ranks, accumulation) = (options.process_id(), options.processes(), options.gradient_accumulation());
+        let input_groups = options.replication_factor() / options.input_group_size().max(1);
+        Self { batch_size, accumulation, rank, ranks, input_groups }
+    }
+
+    /// The batches that one rank takes in an update.
+    pub(crate) fn own_batches(&self) -> usize {
+        self.accumulation.saturating_mul(self.input_groups)
+    }
+
+    /// The rows that all ranks take in an update.
+    pub(crate) fn rows(&self) -> usize {
+        self.batches().saturating_mul(self.batch_size)
+    }
+
+    fn batches(&self) -> usize {
+        self.own_batches().saturating_mul(self.ranks)
+    }
+
+    /// This rank's batches among the `rows` of an update.
+    fn own<'a>(self, rows: &'a [usize]) -> impl Iterator<Item = &'a [usize]> {
+        let is_own = move |at: usize| at / self.input_groups % self.ranks == self.rank;
+        rows.chunks(self.batch_size).enumerate().filter(move |&(at, _)| is_own(at)).map(|(_, batch)| batch)
+    }
+}
 
 /// `options` for a loop that gives the session one update's share of the `rows` at a time.
-pub(crate) fn for_groups(options: Options, rows: usize, batch_size: usize) -> Result<Options, TrainError> {
-    let counts =
-        [("device_iterations", options.device_iterations()), ("replication_factor", options.replication_factor())];
-    if let Some((key, value)) = counts.into_iter().find(|&(_, value)| value > 1) {
-        return Err(TrainError::SessionOnly { key, value });
+pub(crate) fn for_groups(mut options: Options, rows: usize, deal: Deal) -> Result<Options, TrainError> {
+    if options.device_iterations() > 1 {
+        return Err(TrainError::SessionOnly { key: "device_iterations", value: options.device_iterations() });
     }
-    let micro_batches = options.gradient_accumulation();
-    if micro_batches == 1 {
+    if deal.batches() <= 1 {
         return Ok(options);
     }
-    let has_own_strategy = options.is_set("meanAccumulationAndReplicationReductionStrategy") == Ok(true);
-    let options = if has_own_strategy { options } else { options.with_mean_strategy(MeanStrategy::Running) };
+    // As in PyTorch's `DistributedDataParallel`, the first replica's running statistics are the model's.
+    if deal.batches() > deal.accumulation && options.is_set("broadcast_buffers") == Ok(false) {
+        options = options.with_broadcast_buffers(false);
+    }
+    if options.is_set("meanAccumulationAndReplicationReductionStrategy") == Ok(false) {
+        options = options.with_mean_strategy(MeanStrategy::Running);
+    }
     let can_weigh = options.reduction() == Reduction::Mean && options.mean_strategy() == MeanStrategy::Running;
-    let step_rows = batch_size.saturating_mul(micro_batches);
-    if can_weigh || rows.is_multiple_of(step_rows) {
+    if can_weigh || rows.is_multiple_of(deal.rows()) {
         Ok(options)
     } else {
-        Err(TrainError::ShortGroup { rows, step_rows })
+        Err(TrainError::ShortGroup { rows, step_rows: deal.rows() })
     }
 }
 
-/// Trains on `group`, in micro-batches of `batch_size` rows, and returns its mean loss. The input `classes` holds class
-/// numbers, not all of which are ignored.
-pub(crate) fn train_on(
-    session: &mut Session,
-    group: &Dataset,
-    batch_size: usize,
-    classes: Option<&str>,
-) -> Result<f64, TrainError> {
-    let micro_batches = session.options().gradient_accumulation();
-    if micro_batches == 1 || is_even(group, micro_batches, batch_size, classes) {
-        return Ok(session.train(&group.iter().collect::<StepIo>())?);
-    }
-    let batches: Vec<_> = group.batches(batch_size, Order::Sequential)?.collect();
-    let counts = batches.iter().map(|batch| (batch, counted(batch, class_labels(batch, classes))));
-    // A micro-batch whose labels are all ignored has no mean.
-    let weighted = counts.filter(|&(_, count)| count > 0).map(|(batch, count)| (batch.iter().collect(), count as f64));
-    Ok(session.train_micro_batches(&weighted.collect::<Vec<_>>())?)
+/// The rows of one update, on all ranks.
+pub(crate) struct Group<'a> {
+    pub(crate) data: &'a Dataset,
+    pub(crate) rows: &'a [usize],
+    /// The input that holds class numbers, if the loss takes them.
+    pub(crate) classes: Option<&'a str>,
 }
 
-/// Whether the micro-batches of `group` are all there and full, and their losses are means over equally many labels.
-fn is_even(group: &Dataset, micro_batches: usize, batch_size: usize, classes: Option<&str>) -> bool {
-    group.rows() == micro_batches.saturating_mul(batch_size)
-        && class_labels(group, classes).is_none_or(|labels| {
-            let mut counts = labels.chunks(labels.len() / micro_batches).map(|part| counted(group, Some(part)));
-            counts.next().is_none_or(|first| counts.all(|count| count == first))
-        })
+impl Group<'_> {
+    /// What its loss is a mean over, up to a factor that all groups share.
+    pub(crate) fn count(&self) -> usize {
+        self.count_in(self.rows)
+    }
+
+    /// Trains on this rank's share, and returns the mean loss of the whole group, not all of whose labels are ignored.
+    pub(crate) fn train(&self, session: &mut Session, deal: Deal) -> Result<f64, TrainError> {
+        if self.is_even(deal) {
+            let share = self.data.select(&deal.own(self.rows).flatten().copied().collect::<Vec<_>>())?;
+            return Ok(session.train(&share.iter().collect::<StepIo>())?);
+        }
+        let mut own: Vec<_> = deal.own(self.rows).map(|rows| (rows, self.count_in(rows))).collect();
+        if own.is_empty() {
+            // A rank that the last rows do not reach still takes part in the update.
+            own.extend(self.rows.chunks(deal.batch_size).next().map(|rows| (rows, 0)));
+        }
+        let batches = own.iter().map(|(rows, _)| self.data.select(rows)).collect::<Result<Vec<_>, _>>()?;
+        let weighted = batches.iter().zip(own).map(|(batch, (_, count))| (batch.iter().collect(), count as f64));
+        Ok(session.train_micro_batches(&weighted.collect::<Vec<_>>())?)
+    }
+
+    /// Whether the batches are all there and of one size, and their losses are means over equally many labels.
+    fn is_even(&self, deal: Deal) -> bool {
+        let mut sizes = self.rows.chunks(deal.batch_size).map(|rows| (rows.len(), self.count_in(rows)));
+        sizes.len() == deal.batches() && sizes.next().is_some_and(|first| sizes.all(|size| size == first))
+    }
+
+    fn count_in(&self, rows: &[usize]) -> usize {
+        let Some(labels) = class_labels(self.data, self.classes) else { return rows.len() };
+        let width = labels.len() / self.data.rows();
+        rows.iter().flat_map(|row| &labels[row * width..][..width]).filter(|&&label| label != IGNORED).count()
+    }
 }
 
 /// Zeros of the size of a whole step whose micro-batches are like `batch`, to compile for.

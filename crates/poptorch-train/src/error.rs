@@ -1,8 +1,10 @@
+use std::path::PathBuf;
+
 use poptorch_data::DataError;
 use poptorch_ir::GraphError;
 use poptorch_tensor::{Scalar, Shape, TensorError};
 
-use crate::Loss;
+use crate::{CheckpointProblem, Loss};
 
 /// Why training could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +53,8 @@ pub enum TrainError {
     NonFiniteWeight { step: u64, weight: String, culprit: Option<(String, usize)> },
     #[error("the loss on the held-back rows is {loss} after step {step}; {}", divergence_cure(culprit))]
     NonFiniteValidation { step: u64, loss: f64, culprit: Option<(String, usize)> },
+    #[error("cannot resume from `{}`: {problem}", path.display())]
+    Checkpoint { path: PathBuf, problem: Box<CheckpointProblem> },
     #[error(transparent)]
     Compiler(Box<poptorch_compiler::Error>),
     #[error(transparent)]
@@ -61,10 +65,16 @@ pub enum TrainError {
     Tensor(#[from] TensorError),
 }
 
-// These two are boxed so that a `Result` stays small.
+// These are boxed so that a `Result` stays small.
 impl From<poptorch_compiler::Error> for TrainError {
     fn from(error: poptorch_compiler::Error) -> Self {
         Self::Compiler(error.into())
+    }
+}
+
+impl From<poptorch_compiler::RankError> for TrainError {
+    fn from(error: poptorch_compiler::RankError) -> Self {
+        poptorch_compiler::Error::from(error).into()
     }
 }
 

@@ -1,7 +1,7 @@
-//! The training loop: losses, epochs, learning-rate schedules and validation.
+//! The training loop: losses, epochs, learning-rate schedules, validation and checkpoints, on one rank or many.
 //!
 //! Start at [`Training`], which checks a model against its data and compiles a [`Trainer`]. This crate drives a
-//! session, and knows nothing of files, terminals or how a step is computed. Warnings are `tracing` events.
+//! session, and knows nothing of terminals, launchers or how a step is computed. Warnings are `tracing` events.
 //!
 //! ```
 //! use std::ops::ControlFlow;
@@ -26,12 +26,15 @@
 
 mod accumulation;
 mod batch;
+mod checkpoint;
 mod classes;
 mod ending;
 mod error;
+mod facts;
 mod labels;
 mod loss;
 mod objective;
+mod ranks;
 mod reach;
 mod schedule;
 mod score;
@@ -39,6 +42,7 @@ mod trainer;
 mod training;
 
 pub use batch::{fix_batch, fixed_batch_size, open_batch};
+pub use checkpoint::{CheckpointProblem, Checkpoints};
 pub use classes::ends_in_linear_layer;
 pub use error::{LabelProblem, TrainError};
 pub use loss::Loss;

@@ -70,6 +70,18 @@ impl Schedule {
         }
     }
 
+    /// In words that checkpoints store, and that must therefore stay as they are.
+    pub(crate) fn describe(&self, steps_per_epoch: u64) -> String {
+        let steps = |length: Length| length.steps(steps_per_epoch);
+        let decay = match self.decay {
+            Decay::None => "constant".into(),
+            Decay::Linear { end, floor } => format!("linear to {floor} at step {}", steps(end)),
+            Decay::Cosine { end, floor } => format!("cosine to {floor} at step {}", steps(end)),
+            Decay::Steps { period, gamma } => format!("times {gamma} every {} steps", steps(period)),
+        };
+        format!("{decay} with a warm-up of {}", steps(self.warm_up))
+    }
+
     pub(crate) fn check(&self, steps_per_epoch: u64) -> Result<(), TrainError> {
         let warm_up = self.warm_up.steps(steps_per_epoch);
         let (setting, value, expected) = match self.decay {

@@ -2,6 +2,7 @@
 
 use poptorch_data::Dataset;
 use poptorch_tensor::Tensor;
+use serde::{Deserialize, Serialize};
 
 use crate::labels::IGNORED;
 
@@ -18,7 +19,7 @@ pub struct Score {
 }
 
 /// A mean over batches, in which each counts by what its own mean was taken over.
-#[derive(Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Mean {
     total: f64,
     count: usize,
@@ -29,7 +30,7 @@ impl Mean {
         // The mean of nothing is NaN.
         if count > 0 {
             self.total += mean * count as f64;
-            self.count += count;
+            self.count = self.count.saturating_add(count);
         }
     }
 

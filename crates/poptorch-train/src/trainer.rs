@@ -1,13 +1,13 @@
 use std::ops::ControlFlow;
 
-use poptorch_compiler::{Evaluation, Optimizer, Session, StepIo};
+use poptorch_compiler::{Evaluation, Identity, Optimizer, Session, StepIo};
 use poptorch_data::{Dataset, Order};
 
-use crate::accumulation::train_on;
+use crate::accumulation::{Deal, Group};
 use crate::objective::SCORES;
 use crate::score::{Mean, class_labels, counted, hits};
 use crate::training::non_finite_position;
-use crate::{Loss, RowOrder, Schedule, Score, TrainError};
+use crate::{Checkpoints, Loss, RowOrder, Schedule, Score, TrainError};
 
 /// A compiled model and its data, part of the way through training. [`Training`](crate::Training) makes one.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub struct Trainer {
     pub(crate) loss: Loss,
     /// The input that holds class numbers, if the loss takes them.
     pub(crate) classes: Option<String>,
-    pub(crate) batch_size: usize,
+    pub(crate) deal: Deal,
     pub(crate) order: RowOrder,
     pub(crate) seed: u64,
     /// An input and its row that is not finite, which is then the likely cause of a loss that is not.
@@ -26,9 +26,14 @@ pub struct Trainer {
     /// With the optimizer whose learning rates it scales.
     pub(crate) schedule: Option<(Schedule, Optimizer)>,
     pub(crate) steps: u64,
+    pub(crate) checkpoints: Option<Checkpoints>,
+    /// What its checkpoints are tied to.
+    pub(crate) identity: Identity,
+    /// The last step of the checkpoint that it started from, and the loss of that step's epoch so far.
+    pub(crate) resumed: Option<(Step, Mean)>,
 }
 
-/// How long to train, counted from the trainer's first step.
+/// How long to train, counted from the trainer's first step, or from that of the run which it resumes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Length {
@@ -82,16 +87,22 @@ pub struct Epoch {
 }
 
 impl Trainer {
-    /// Trains until `length` is reached or `observe` breaks, and returns the last epoch, if a step was taken. A later
-    /// call goes on from there.
+    /// Trains until `length` is reached or `observe` breaks, and returns the last epoch, if a step was taken or a
+    /// checkpoint had just reached that length. A later call goes on from there.
     ///
     /// A loss or a weight that is not finite is an error, after which the session's weights are of no use.
+    ///
+    /// Several ranks must all call it, with the same `length`. They see the same events, and all stop if one breaks.
     pub fn run(
         &mut self,
         length: Length,
         mut observe: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Option<Epoch>, TrainError> {
-        let (total, data) = (self.steps_in(length), self.data.clone());
+        let (total, data, classes) = (self.steps_in(length), self.data.clone(), self.classes.clone());
+        self.agree_on_length(total)?;
+        if let Some(loss) = self.resumed_loss().filter(|_| self.steps == total) {
+            return self.end_epoch(loss).map(Some);
+        }
         let (mut last, mut is_stopped) = (None, false);
         while self.steps < total && !is_stopped {
             let (epoch, done) = (self.steps / self.steps_per_epoch(), self.steps % self.steps_per_epoch());
@@ -99,26 +110,29 @@ impl Trainer {
                 RowOrder::Shuffled => Order::Shuffled { seed: self.seed, epoch },
                 RowOrder::Stored => Order::Sequential,
             };
-            let mut mean = Mean::default();
-            for batch in data.batches(self.rows_per_step(), order)?.skip(done as usize) {
-                let count = counted(&batch, class_labels(&batch, self.classes.as_deref()));
+            let (mut mean, mut latest) = (self.resumed_loss().filter(|_| done > 0).unwrap_or_default(), None);
+            for rows in data.row_numbers(order).chunks(self.deal.rows()).skip(done as usize) {
+                let group = Group { data: &data, rows, classes: classes.as_deref() };
+                let count = group.count();
                 if count == 0 {
                     return Err(TrainError::AllIgnored { step: self.steps + 1 });
                 }
-                let step = self.step(&batch)?;
+                let step = *latest.insert(self.step(&group)?);
                 mean.add(step.loss, count);
-                is_stopped = observe(Event::Step(step)).is_break();
-                if is_stopped || self.steps == total {
+                is_stopped = self.on_any_rank(observe(Event::Step(step)).is_break())?;
+                let is_last = is_stopped || self.steps == total;
+                self.checkpoint(step, mean, is_last)?;
+                if is_last {
+                    // No later loss would show what the last update did.
+                    self.check_weights()?;
                     break;
                 }
             }
-            // No later loss would show what the last update did.
-            if is_stopped || self.steps == total {
-                self.check_weights()?;
+            let epoch = *last.insert(self.end_epoch(mean)?);
+            if self.on_any_rank(observe(Event::Epoch(epoch)).is_break())? && !is_stopped {
+                latest.map_or(Ok(()), |step| self.checkpoint(step, mean, true))?;
+                is_stopped = true;
             }
-            let epoch = Epoch { number: epoch + 1, loss: mean.value(), validation: self.validate()? };
-            is_stopped |= observe(Event::Epoch(epoch)).is_break();
-            last = Some(epoch);
         }
         if is_stopped {
             self.check_weights()?;
@@ -131,14 +145,19 @@ impl Trainer {
         length.steps(self.steps_per_epoch())
     }
 
+    /// The last step of the checkpoint that it started from, if it did.
+    pub fn resumed_from(&self) -> Option<Step> {
+        self.resumed.map(|(step, _)| step)
+    }
+
     /// The loss that was asked for, or chosen for the labels.
     pub fn loss(&self) -> &Loss {
         &self.loss
     }
 
-    /// The rows in a full batch, or with accumulation in a full micro-batch.
+    /// The rows in a full batch, or with accumulation or replicas in a full micro-batch.
     pub fn batch_size(&self) -> usize {
-        self.batch_size
+        self.deal.batch_size
     }
 
     /// The rows that are trained on, with their labels, under the names of the session's inputs.
@@ -157,20 +176,21 @@ impl Trainer {
     }
 
     pub(crate) fn steps_per_epoch(&self) -> u64 {
-        self.data.rows().div_ceil(self.rows_per_step()) as u64
+        self.data.rows().div_ceil(self.deal.rows()) as u64
     }
 
-    fn rows_per_step(&self) -> usize {
-        self.batch_size.saturating_mul(self.session.options().gradient_accumulation())
+    /// What the checkpoint knows of the present epoch's loss, if no step has been taken since.
+    fn resumed_loss(&self) -> Option<Mean> {
+        self.resumed.filter(|(step, _)| step.number == self.steps).map(|(_, loss)| loss)
     }
 
-    fn step(&mut self, batch: &Dataset) -> Result<Step, TrainError> {
+    fn step(&mut self, group: &Group) -> Result<Step, TrainError> {
         if let Some((schedule, optimizer)) = &self.schedule {
             let factor = schedule.factor(self.steps, self.steps_per_epoch());
             self.session.set_optimizer(optimizer.clone().with_learning_rates_scaled(factor))?;
         }
         let learning_rate = self.session.optimizer().map_or(0.0, Optimizer::learning_rate);
-        let loss = train_on(&mut self.session, batch, self.batch_size, self.classes.as_deref())?;
+        let loss = group.train(&mut self.session, self.deal)?;
         self.steps += 1;
         if !loss.is_finite() {
             return Err(TrainError::NonFiniteLoss { step: self.steps, loss, culprit: self.culprit.clone() });
@@ -178,7 +198,7 @@ impl Trainer {
         Ok(Step { number: self.steps, loss, learning_rate })
     }
 
-    fn check_weights(&self) -> Result<(), TrainError> {
+    pub(crate) fn check_weights(&self) -> Result<(), TrainError> {
         match self.session.weights().iter().find(|(_, value)| non_finite_position(value).is_some()) {
             Some((name, _)) => Err(TrainError::NonFiniteWeight {
                 step: self.steps,
@@ -189,11 +209,33 @@ impl Trainer {
         }
     }
 
-    fn validate(&mut self) -> Result<Option<Score>, TrainError> {
-        let Some(data) = &self.held_back else { return Ok(None) };
+    fn end_epoch(&mut self, loss: Mean) -> Result<Epoch, TrainError> {
+        let number = self.steps.div_ceil(self.steps_per_epoch());
+        // What validation draws must not shift the steps' numbers, or ranks and resumed runs would part.
+        let random_state = self.session.random_state();
+        let validation = self.held_back.as_ref().map(|data| self.validate(data)).transpose()?;
+        random_state.map_or(Ok(()), |state| self.session.set_random_state(state))?;
+        Ok(Epoch { number, loss: loss.value(), validation })
+    }
+
+    /// Rank 0 scores all the rows, as its buffers are the model's.
+    fn validate(&self, data: &Dataset) -> Result<Score, TrainError> {
+        let score =
+            self.as_first_rank(|| Ok(Some(self.score(data)?.map(f64::to_le_bytes).concat())))?.unwrap_or_default();
+        let [loss, accuracy] =
+            [0, 1].map(|at| score.as_chunks().0.get(at).copied().map_or(f64::NAN, f64::from_le_bytes));
+        if !loss.is_finite() {
+            return Err(TrainError::NonFiniteValidation { step: self.steps, loss, culprit: self.culprit.clone() });
+        }
+        Ok(Score { loss, accuracy: self.classes.as_ref().map(|_| accuracy), rows: data.rows() })
+    }
+
+    /// The mean loss and the accuracy.
+    fn score(&self, data: &Dataset) -> Result<[f64; 2], TrainError> {
         let (mut loss, mut accuracy) = (Mean::default(), Mean::default());
-        for batch in data.batches(self.batch_size, Order::Sequential)? {
-            let Evaluation { loss: mean, outputs, .. } = self.session.evaluate(&batch.iter().collect::<StepIo>())?;
+        for batch in data.batches(self.deal.batch_size, Order::Sequential)? {
+            let Evaluation { loss: mean, outputs, .. } =
+                self.session.evaluate_micro_batch(&batch.iter().collect::<StepIo>())?;
             let labels = class_labels(&batch, self.classes.as_deref());
             let count = counted(&batch, labels);
             loss.add(mean, count);
@@ -201,10 +243,6 @@ impl Trainer {
                 accuracy.add(hits(scores, labels) as f64 / count as f64, count);
             }
         }
-        let (step, loss) = (self.steps, loss.value());
-        if !loss.is_finite() {
-            return Err(TrainError::NonFiniteValidation { step, loss, culprit: self.culprit.clone() });
-        }
-        Ok(Some(Score { loss, accuracy: self.classes.as_ref().map(|_| accuracy.value()), rows: data.rows() }))
+        Ok([loss.value(), accuracy.value()])
     }
 }

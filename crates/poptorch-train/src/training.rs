@@ -1,11 +1,13 @@
-use poptorch_compiler::{AdamW, Compiler, Mode, Optimizer, Options, Session};
+use std::sync::Arc;
+
+use poptorch_compiler::{AdamW, Collectives, Compiler, Identity, Mode, Optimizer, Options, ReplicaGroups, Session};
 use poptorch_data::{DataError, Dataset, Order};
 use poptorch_ir::{Graph, Node};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
-use crate::accumulation::{for_groups, stand_in_step};
+use crate::accumulation::{Deal, for_groups, stand_in_step};
 use crate::objective::{Objective, batch_types};
-use crate::{Loss, Schedule, TrainError, Trainer, fixed_batch_size, open_batch};
+use crate::{Checkpoints, Loss, Schedule, TrainError, Trainer, fixed_batch_size, open_batch};
 
 /// The batch size of a model that leaves it open.
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -18,13 +20,22 @@ pub struct Training {
     inputs: Dataset,
     labels: Option<Tensor>,
     loss: Option<Loss>,
-    optimizer: Optimizer,
+    setup: Setup,
     schedule: Option<Schedule>,
-    options: Options,
     batch_size: Option<usize>,
     order: RowOrder,
     seed: u64,
     held_back: Option<f64>,
+    checkpoints: Option<Checkpoints>,
+}
+
+/// What the session is made of, besides the model.
+#[derive(Clone, Debug)]
+struct Setup {
+    optimizer: Optimizer,
+    options: Options,
+    collectives: Option<Arc<dyn Collectives>>,
+    grouped: Vec<(String, ReplicaGroups)>,
 }
 
 /// The order in which an epoch visits the rows.
@@ -45,13 +56,18 @@ impl Training {
             inputs,
             labels: None,
             loss: None,
-            optimizer: AdamW::new(0.001).into(),
+            setup: Setup {
+                optimizer: AdamW::new(0.001).into(),
+                options: Options::default(),
+                collectives: None,
+                grouped: Vec::new(),
+            },
             schedule: None,
-            options: Options::default(),
             batch_size: None,
             order: RowOrder::Shuffled,
             seed: 0,
             held_back: None,
+            checkpoints: None,
         }
     }
 
@@ -70,7 +86,7 @@ impl Training {
 
     /// By default AdamW with PyTorch's settings.
     pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
-        Self { optimizer: optimizer.into(), ..self }
+        Self { setup: Setup { optimizer: optimizer.into(), ..self.setup }, ..self }
     }
 
     /// Scales all of the optimizer's learning rates, which must be variable, step by step.
@@ -78,10 +94,31 @@ impl Training {
         Self { schedule: Some(schedule), ..self }
     }
 
-    /// The session's options. With [`Options::gradient_accumulation`], so many batches make one weight update, in which
-    /// each counts by its rows; an epoch's last update takes the batches that are left.
+    /// The session's options. With [`Options::gradient_accumulation`], replicas or several ranks, so many
+    /// batches make one weight update, in which each counts by its rows; an epoch's last takes the batches that are left.
+    ///
+    /// Unless `broadcast_buffers` is set, each replica keeps its own buffers, and the first one's are the model's.
     pub fn options(self, options: Options) -> Self {
-        Self { options, ..self }
+        Self { setup: Setup { options, ..self.setup }, ..self }
+    }
+
+    /// Trains as one of the ranks that `collectives` connect. Each is given the same model, settings and whole data, and
+    /// takes its own share of every update's rows. [`prepare`](Self::prepare) refuses ranks that differ.
+    pub fn collectives(mut self, collectives: Arc<dyn Collectives>) -> Self {
+        self.setup.collectives = Some(collectives);
+        self
+    }
+
+    /// As [`Compiler::replica_groups`]. Held-back rows are scored with the first group's copy.
+    pub fn replica_groups(mut self, weight: impl Into<String>, groups: ReplicaGroups) -> Self {
+        self.setup.grouped.push((weight.into(), groups));
+        self
+    }
+
+    /// Saves checkpoints, and perhaps resumes from one. Changes made through [`Trainer::session_mut`] to anything but
+    /// weights, optimizer state and random state are not saved.
+    pub fn checkpoints(self, checkpoints: Checkpoints) -> Self {
+        Self { checkpoints: Some(checkpoints), ..self }
     }
 
     /// The rows in each step; an epoch's last takes those that are left. By default the model's own if that is fixed,
@@ -132,24 +169,40 @@ impl Training {
             Objective::new(graph, inputs, self.labels, self.loss, batch_size.min(kept.rows()))?;
         let (data, held_back) = split(data)?;
         check_lone_row(&graph, &data, batch_size)?;
-        let options = for_groups(seeded(self.options, self.seed), data.rows(), batch_size)?;
-        let schedule = self.schedule.map(|schedule| (schedule, self.optimizer.clone()));
-        let mut session = Compiler::new(graph).optimizer(self.optimizer).options(options).build()?;
+        let schedule = self.schedule.map(|schedule| (schedule, self.setup.optimizer.clone()));
+        let deal = self.setup.deal(batch_size);
+        let mut session = self.setup.session(graph, self.seed, data.rows(), deal)?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
             for batch in first_and_last(part, batch_size)? {
-                let micro_batches = if mode == Mode::Training { session.options().gradient_accumulation() } else { 1 };
+                let micro_batches = if mode == Mode::Training { deal.own_batches() } else { deal.input_groups };
                 session.prepare(mode, &stand_in_step(&batch, micro_batches)?.iter().collect())?;
             }
         }
         let (order, seed) = (self.order, self.seed);
-        let trainer =
-            Trainer { session, data, held_back, loss, classes, batch_size, order, seed, culprit, schedule, steps: 0 };
+        let mut trainer = Trainer {
+            session,
+            data,
+            held_back,
+            loss,
+            classes,
+            deal,
+            order,
+            seed,
+            culprit,
+            schedule,
+            steps: 0,
+            checkpoints: self.checkpoints,
+            identity: Identity::default(),
+            resumed: None,
+        };
         if let Some((schedule, optimizer)) = &trainer.schedule {
             schedule.check(trainer.steps_per_epoch())?;
             // A constant rate is refused now, and not when the decay begins.
             let slower = optimizer.clone().with_learning_rates_scaled(0.5);
             optimizer.replaced_by(slower).map_err(poptorch_compiler::Error::from)?;
         }
+        trainer.identity = trainer.join_ranks()?;
+        trainer.open_checkpoints()?;
         Ok(trainer)
     }
 
@@ -170,14 +223,33 @@ impl Training {
         if batch_size == 1 {
             check_lone_row(&graph, &data, batch_size)?;
         }
-        let step_rows = batch_size.saturating_mul(self.options.gradient_accumulation());
-        let options = for_groups(seeded(self.options, self.seed), step_rows, batch_size)?;
-        Ok((Compiler::new(graph).optimizer(self.optimizer).options(options).build()?, data))
+        let deal = self.setup.deal(batch_size);
+        Ok((self.setup.session(graph, self.seed, deal.rows(), deal)?, data))
     }
 }
 
-fn seeded(options: Options, seed: u64) -> Options {
-    if options.is_set("random_seed") == Ok(true) { options } else { options.with_random_seed(seed) }
+impl Setup {
+    fn deal(&self, batch_size: usize) -> Deal {
+        let place = self.collectives.iter().map(|all| (all.rank(), all.ranks()));
+        Deal::new(
+            &place.fold(self.options.clone(), |options, (rank, ranks)| options.with_process(rank, ranks)),
+            batch_size,
+        )
+    }
+
+    /// The session for so many `rows` of data.
+    fn session(self, graph: Graph, seed: u64, rows: usize, deal: Deal) -> Result<Session, TrainError> {
+        let has_seed = self.options.is_set("random_seed") == Ok(true);
+        let options =
+            for_groups(if has_seed { self.options } else { self.options.with_random_seed(seed) }, rows, deal)?;
+        let compiler = Compiler::new(graph).optimizer(self.optimizer).options(options);
+        let compiler = self.collectives.into_iter().fold(compiler, Compiler::collectives);
+        Ok(self
+            .grouped
+            .into_iter()
+            .fold(compiler, |compiler, (name, groups)| compiler.replica_groups(name, groups))
+            .build()?)
+    }
 }
 
 /// A batch of each of the one or two sizes that `data` is cut into.

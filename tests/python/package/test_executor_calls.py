@@ -512,3 +512,27 @@ def test_each_group_of_replicas_trains_its_own_slice(kind, groups):
     losses = ((x * w[groups]) ** 2).sum(1)
     assert_close(trainer(x), losses)
     assert_close(model.w, w - 0.01 * torch.autograd.grad(losses.sum() / 2, w)[0])
+
+
+def test_replicas_with_one_input_may_have_slices_of_their_own():
+    model = Lambda(lambda self, x: poptorch.identity_loss((x * self.w) ** 2, "sum"), w=nn.Parameter(torch.randn(4, 3)))
+    options = batched(1, 1, 4).inputReplicaGrouping(2, CommGroupType.Consecutive)
+    trainer, x, w = trainingModel(model, options), torch.randn(2, 3), model.w.detach().clone().requires_grad_()
+    trainer.w.replicaGrouping(CommGroupType.NoGrouping, 0, poptorch.VariableRetrievalMode.OnePerGroup)
+    losses = ((x[[0, 0, 1, 1]] * w) ** 2).sum(1)
+    assert_close(trainer(x), losses)
+    assert_close(model.w, w - 0.01 * torch.autograd.grad(losses.sum(), w)[0])
+
+
+def test_a_grouped_parameter_may_hold_a_slice_for_every_replica():
+    def trainer_of(slices):
+        model = Lambda(lambda self, x: poptorch.identity_loss((x * self.w) ** 2, "sum"), w=nn.Parameter(slices))
+        model.w.replicaGrouping(CommGroupType.Orthogonal, 2, poptorch.VariableRetrievalMode.AllReplicas)
+        return trainingModel(model, batched(1, 1, 4))
+
+    x, w, groups = torch.randn(4, 3), torch.randn(2, 3, requires_grad=True), [0, 1, 0, 1]
+    trainer, losses = trainer_of(w.detach()[groups]), ((x * w[groups]) ** 2).sum(1)
+    assert_close(trainer(x), losses)
+    assert_close(trainer.w, (w - 0.01 * torch.autograd.grad(losses.sum() / 2, w)[0])[groups])
+    with pytest.raises(poptorch.Error, match="replicas 0 and 2 share `w`"):
+        trainer_of(torch.randn(4, 3))(x)

@@ -189,7 +189,6 @@ def test_replicas_must_stay_a_multiple_of_the_input_group():
         ("_Popart.set('groupNormStridedChannelGrouping', True)", "not yet available"),
         ("_Popart.set('customCodelets', ['a.cpp'])", "SDK"),
         ("deviceIterations(3).outputMode(OutputMode.EveryN, 2)", "divides"),
-        ("Distributed.configureProcessId(1, 2)", "training across 2 processes"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_at_compile_time(call, words):

@@ -53,7 +53,8 @@ fn micro_batches_that_cannot_be_weighted_change_nothing() {
         (running_mean().with_mean_strategy(MeanStrategy::Post), vec![(0..2, 1.0)], "to Running"),
         (running_mean().with_reduction(Reduction::Sum), vec![(0..2, 1.0)], "to Mean"),
         (running_mean(), vec![], "at least one"),
-        (running_mean(), vec![(0..2, 1.0), (2..4, 0.0)], "above 0"),
+        (running_mean(), vec![(0..2, 0.0), (2..4, 0.0)], "above 0"),
+        (running_mean(), vec![(0..2, 2.0), (2..4, -1.0)], "0 or more"),
         (running_mean(), vec![(0..2, f64::NAN)], "finite"),
     ] {
         let mut session = session_with(DType::F32, AdamW::new(0.1), options);

@@ -5,5 +5,7 @@ mod anchors;
 mod buffers;
 mod handover;
 mod modes;
+mod ranks;
+mod replica_groups;
 mod scale;
 mod weights;

@@ -1,9 +1,11 @@
 //! The `poptorch` command, run as a user would run it.
 
 mod bad_input;
+mod checkpoints;
 mod devices;
 mod folder;
 mod options;
 mod profile;
 mod purposes;
+mod replicas;
 mod results;

@@ -4,13 +4,40 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::Options;
 use crate::task::Task;
+use crate::{Error, Mode, Options, Session};
 
-/// Facts by name. The particular come before the general, so the first difference is the most telling.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Facts by name, which tell one model and its settings from another. Of two with one name, the later counts.
+///
+/// The particular come before the general, so the first difference is the most telling.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(super) struct Identity(Vec<(String, String)>);
+pub struct Identity(Vec<(String, String)>);
+
+impl Session {
+    /// All that decides what its training steps compute, but for the values of its state and its random seed.
+    pub fn identity(&self) -> Result<Identity, Error> {
+        let (task, optimizer) = (self.task_for(Mode::Training)?, self.optimizer.as_ref().ok_or(Error::NoOptimizer)?);
+        let settings = optimizer.settings().into_iter().map(|(name, value)| (format!("the optimizer's {name}"), value));
+        let precision = ("option `product_precision`".to_owned(), self.options.get("product_precision")?);
+        Ok(Identity::of(task, &self.options).into_iter().chain(settings).chain([precision]).collect())
+    }
+}
+
+impl FromIterator<(String, String)> for Identity {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(facts: I) -> Self {
+        Self(facts.into_iter().collect::<IndexMap<_, _>>().into_iter().collect())
+    }
+}
+
+impl IntoIterator for Identity {
+    type Item = (String, String);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
 
 impl Identity {
     pub(super) fn of(task: &Task, options: &Options) -> Self {
@@ -39,8 +66,13 @@ impl Identity {
         Self(facts)
     }
 
+    /// A value that stands for `parts`. A fact that has it should be named "the hash of …", and is then reported last.
+    pub fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+        hash(parts)
+    }
+
     /// The first fact that differs, with its value here and in `other`.
-    pub(super) fn difference<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
+    pub fn difference<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
         let [ours, theirs] =
             [self, other].map(|facts| facts.0.iter().map(|(a, b)| (&**a, &**b)).collect::<IndexMap<_, _>>());
         let differing = ours.keys().chain(theirs.keys()).filter(|&name| ours.get(name) != theirs.get(name));

@@ -12,7 +12,7 @@ use std::time::Instant;
 pub(crate) use cache::CacheEntry;
 pub use error::ExecutableError;
 use file::Purpose;
-use identity::Identity;
+pub use identity::Identity;
 
 use crate::compiled::Compiled;
 use crate::task::{StepGraphs, Task};

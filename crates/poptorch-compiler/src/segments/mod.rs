@@ -87,9 +87,10 @@ impl Finder<'_> {
     /// Runs all but the last program of a step on `io`. `types` are those of a whole step's inputs.
     pub(crate) fn find(&self, store: &Store, io: &StepIo, types: &[TensorType]) -> Result<Found, Error> {
         let (task, randomness, chunks) = (self.task, self.randomness, self.task.chunk_types(types)?);
-        let (start, micro_batches) = (Instant::now(), self.batching.micro_batches());
-        let data = Data { task, io, chunks: &chunks, store, micro_batches, randomness, drawn: OnceCell::new() };
-        let (mut walk, mut stops) = (Walk::new(&data, 0, 0), Vec::new());
+        let (start, batching) = (Instant::now(), self.batching);
+        let data = Data { task, io, chunks: &chunks, store, batching, randomness, drawn: OnceCell::new() };
+        let mut turns = batching.turns();
+        let (mut walk, mut stops) = (Walk::new(&data, turns.next().expect("a step has a micro-batch")), Vec::new());
         let mut paths = self.paths.entries();
         paths.retain(|path| path.is_for(task.mode, types));
         while let Some((stop, _)) = paths.last().and_then(|path| path.stops.get(stops.len())).cloned() {
@@ -101,8 +102,8 @@ impl Finder<'_> {
             Some(path) => Ending::Known(path),
             None => self.specialise(&chunks, &mut walk, &mut stops)?,
         };
-        for (number, turn) in (0..).zip(self.batching.turns()).skip(1) {
-            let mut walk = Walk::new(&data, number, self.batching.input_chunk(turn));
+        for (number, turn) in (1..).zip(turns) {
+            let mut walk = Walk::new(&data, turn);
             for (stop, first) in &stops {
                 let own = walk.pass(stop)?;
                 if own != *first {
@@ -173,7 +174,7 @@ impl Finder<'_> {
             Ok::<_, Error>(value)
         })?;
         // Gradients need the whole forward pass, and the engine streams only the caller's inputs to micro-batches.
-        if self.task.mode.changes_state() || self.batching.micro_batches() > 1 || self.task.is_synthetic() {
+        if self.task.mode.changes_state() || self.task.batching.micro_batches() > 1 || self.task.is_synthetic() {
             return Ok(Ending::New { graph: segmented.whole.into(), takes: Vec::new() });
         }
         let Segment { graph, takes, .. } = segmented.last;

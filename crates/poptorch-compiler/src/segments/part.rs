@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use poptorch_engine::Executable;
-use poptorch_ir::{RANDOM_STATE, Segment};
+use poptorch_hostio::{Batching, Turn};
+use poptorch_ir::{RANDOM_STATE, REPLICA_NUMBER, Segment};
 use poptorch_program::{Storage, VariableId};
 
 use crate::calls::Loader;
@@ -80,7 +81,7 @@ pub(super) struct Data<'a> {
     /// The type of one micro-batch's chunk of each input.
     pub(super) chunks: &'a [(&'a str, TensorType)],
     pub(super) store: &'a Store,
-    pub(super) micro_batches: usize,
+    pub(super) batching: &'a Batching,
     pub(super) randomness: &'a Randomness,
     /// The step's place among the random numbers, once a segment has needed it.
     pub(super) drawn: OnceCell<[u64; 2]>,
@@ -89,14 +90,13 @@ pub(super) struct Data<'a> {
 /// One micro-batch on its way through the segments.
 pub(super) struct Walk<'a> {
     data: &'a Data<'a>,
-    micro_batch: u64,
-    chunk: usize,
+    turn: Turn,
     values: HashMap<String, Tensor>,
 }
 
 impl<'a> Walk<'a> {
-    pub(super) fn new(data: &'a Data<'a>, micro_batch: u64, chunk: usize) -> Self {
-        Self { data, micro_batch, chunk, values: HashMap::new() }
+    pub(super) fn new(data: &'a Data<'a>, turn: Turn) -> Self {
+        Self { data, turn, values: HashMap::new() }
     }
 
     /// Does the work of `stop`, and gives the value that it wants.
@@ -115,14 +115,15 @@ impl<'a> Walk<'a> {
         if let Some(value) = self.values.get(name) {
             return Ok(value.clone());
         }
-        let Data { task, io, chunks, .. } = self.data;
+        let Data { task, io, chunks, batching, .. } = self.data;
         let unknown = || GraphError::unknown_name("input", name, chunks.iter().map(|(name, _)| *name));
         let (_, ty) = chunks.iter().find(|(known, _)| *known == name).ok_or_else(unknown)?;
         let (value, size) = (task.synthetic_input(name, ty)?, ty.bytes()?);
         let value = match value {
             Some(value) => value,
             None => {
-                Tensor::from_bytes(ty.clone(), &io.get(name).ok_or_else(unknown)?.bytes()[self.chunk * size..][..size])?
+                let start = batching.input_chunk(self.turn) * size;
+                Tensor::from_bytes(ty.clone(), &io.get(name).ok_or_else(unknown)?.bytes()[start..][..size])?
             }
         };
         self.values.insert(name.into(), value.clone());
@@ -130,9 +131,11 @@ impl<'a> Walk<'a> {
     }
 
     fn run(&self, part: &Part, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+        let Data { batching, randomness, store, drawn, .. } = self.data;
+        let replica = Tensor::new([], &[batching.global_replica(self.turn.replica) as i64])?;
         let counter = part.states.iter().any(|(_, name)| name == RANDOM_STATE).then(|| {
-            let [seed, step] = *self.data.drawn.get_or_init(|| self.data.randomness.take(self.data.micro_batches));
-            Tensor::new([2], &[seed, step.wrapping_add(self.micro_batch)])
+            let [seed, step] = *drawn.get_or_init(|| randomness.take(batching.global_micro_batches()));
+            Tensor::new([2], &[seed, step.wrapping_add(batching.global_micro_batch(self.turn))])
         });
         let counter = counter.transpose()?;
         let mut outputs =
@@ -142,7 +145,11 @@ impl<'a> Walk<'a> {
             variable.map_or(Ok(()), |variable| step.bind(variable, input.bytes()))?;
         }
         for (variable, name) in &part.states {
-            let value = if name == RANDOM_STATE { counter.as_ref() } else { self.data.store.get(name) };
+            let value = match name.as_str() {
+                RANDOM_STATE => counter.as_ref(),
+                REPLICA_NUMBER => Some(&replica),
+                _ => store.get(name),
+            };
             step.bind(*variable, value.expect("the session has all of the model's state").bytes())?;
         }
         for ((variable, _), output) in part.outputs.iter().zip(&mut outputs) {

@@ -1,7 +1,7 @@
 use super::{COUNT, POSITIVE};
 use crate::domain::Domain::{Choice, Flag, Set, Text};
 use crate::key::Initial::{Auto, Derived, Is};
-use crate::key::Support::{Effect, Later};
+use crate::key::Support::{Effect, Setup};
 use crate::table::row;
 use crate::value::Value;
 
@@ -39,22 +39,21 @@ section! { "Batching and replication";
         "Whether the replicas of an input group are neighbours, or a stride apart.";
     "broadcast_buffers": Flag, Is("true"), Effect,
         "Whether all replicas must keep the same buffers.";
-    "num_distributed_processes": POSITIVE, Is("1"), Later(&[]),
-        "The processes that train together.";
-    "distributed_process_id": COUNT, Is("0"), Later(&[]),
+    "num_distributed_processes": POSITIVE, Is("1"), Effect,
+        "The processes, or ranks, that train together. A launcher sets it.";
+    "distributed_process_id": COUNT, Is("0"), Setup,
         "The rank of this process among them.";
     "enableDistributedReplicatedGraphs": Flag,
-        Derived("num_distributed_processes > 1", |o| Value::Flag(o.whole(row!("num_distributed_processes")) > 1)),
-        Later(&[]),
-        "Whether replicas span processes.";
+        Derived("num_distributed_processes > 1", |o| Value::Flag(o.processes() > 1)), Setup,
+        "Whether replicas span processes. It cannot be false when there are several.";
     "globalReplicationFactor": POSITIVE,
-        Derived("processes times replicas", |o| replicas_in(o.whole(row!("num_distributed_processes")), o)), Later(&[]),
-        "The replicas in all processes.";
+        Derived("processes times replicas", |o| replicas_in(o.processes(), o)), Setup,
+        "The replicas in all processes: another way to give num_distributed_processes.";
     "globalReplicaOffset": COUNT,
-        Derived("rank times replicas", |o| replicas_in(o.whole(row!("distributed_process_id")), o)), Later(&[]),
-        "The global number of this process's first replica.";
+        Derived("rank times replicas", |o| replicas_in(o.process_id(), o)), Setup,
+        "The global number of this process's first replica: another way to give distributed_process_id.";
 }
 
-fn replicas_in(processes: u64, options: &crate::Options) -> Value {
-    Value::Whole(processes.saturating_mul(options.whole(row!("replication_factor"))))
+fn replicas_in(processes: usize, options: &crate::Options) -> Value {
+    Value::Whole((processes as u64).saturating_mul(options.whole(row!("replication_factor"))))
 }

@@ -1,5 +1,5 @@
 use crate::Options;
-use crate::table::row;
+use crate::table::{Row, row};
 use crate::value::Value;
 
 choice! {
@@ -88,6 +88,33 @@ fields! {
 }
 
 impl Options {
+    /// The processes that train together. Its key is `num_distributed_processes`; if that is not set,
+    /// `globalReplicationFactor` decides.
+    pub fn processes(&self) -> usize {
+        self.in_processes(row!("num_distributed_processes"), row!("globalReplicationFactor")).max(1)
+    }
+
+    /// The rank of this process among them, from 0. Its key is `distributed_process_id`; if that is not set,
+    /// `globalReplicaOffset` decides.
+    pub fn process_id(&self) -> usize {
+        self.in_processes(row!("distributed_process_id"), row!("globalReplicaOffset"))
+    }
+
+    /// Sets [`process_id`](Self::process_id) and [`processes`](Self::processes).
+    #[must_use]
+    pub fn with_process(self, id: usize, processes: usize) -> Self {
+        self.with(row!("distributed_process_id"), Value::Whole(id as u64))
+            .with(row!("num_distributed_processes"), Value::Whole(processes as u64))
+    }
+
+    /// The value of `row`, unless only `in_replicas` is set, which says the same in replicas.
+    fn in_processes(&self, row: Row, in_replicas: Row) -> usize {
+        match self.given.get(&in_replicas).filter(|_| !self.given.contains_key(&row)) {
+            Some(Value::Whole(replicas)) => *replicas as usize / self.replication_factor().max(1),
+            _ => self.whole(row) as usize,
+        }
+    }
+
     /// The buffers that can be replaced apart from the weights. Its key is `updatableNamedBuffers`.
     pub fn updatable_named_buffers(&self) -> &[String] {
         self.items(row!("updatableNamedBuffers"))

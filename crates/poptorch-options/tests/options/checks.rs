@@ -31,6 +31,11 @@ fn options_at_odds_are_refused_by_both_names() {
         "input_group_size=2 replication_factor=1",
         "input_group_size=2 replication_factor=3",
         "distributed_process_id=1 num_distributed_processes=1",
+        "globalReplicationFactor=3 replication_factor=2",
+        "globalReplicationFactor=4 replication_factor=2 num_distributed_processes=3",
+        "globalReplicaOffset=1 replication_factor=2 num_distributed_processes=3",
+        "globalReplicaOffset=4 globalReplicationFactor=4",
+        "enableDistributedReplicatedGraphs=false globalReplicationFactor=2",
         "partialsTypeMatMuls=half matmulOptions=partialsType=float",
         "firstDotOp=5 finalDotOp=4",
         "enableExplicitMainLoops=true useHostCopyOps=false",
@@ -55,7 +60,6 @@ fn only_what_can_be_honoured_is_accepted() {
         assert_eq!(options(settings).check(), Ok(()), "{settings}");
     }
     for settings in [
-        "num_distributed_processes=2",
         "execution_mode=Phased",
         "location_weight=onChip=0,useIOTilesToLoad=0",
         "enableNonStableSoftmax=true",
@@ -86,6 +90,8 @@ fn a_default_follows_other_options_and_a_different_value_wins_with_a_warning() {
         ["globalReplicationFactor", "globalReplicaOffset"].map(|key| distributed.get(key).unwrap()),
         ["12", "8"]
     );
+    let in_replicas = options("globalReplicationFactor=12 globalReplicaOffset=8 replication_factor=4");
+    assert_eq!((in_replicas.check(), in_replicas.process_id(), in_replicas.processes()), (Ok(()), 2, 3));
     let agreeing = options("gradient_accumulation=2 enableGradientAccumulation=true");
     assert!(agreeing.warnings().is_empty() && Options::default().warnings().is_empty());
 

@@ -21,6 +21,7 @@ from .arguments import Arguments
 from .batching import Batching
 from .fixed import warning_of_fixed_state
 from .model import Model
+from .ranks import Group
 from .restoring import restoring, restoring_arguments
 from .structure import Leaves, Structure
 
@@ -37,6 +38,8 @@ class Recipe:
     #: The names of the parameters that are trained, or `None` for inference.
     trained: Collection[str] | None
     modes: dict[str, bool]
+    #: Present if it trains with other processes.
+    group: Group | None
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,6 @@ class Capture:
     changed_inputs: dict[str, int]
     #: The weights and buffers that a run changes.
     changed_state: set[str]
-    #: Inputs of the graph that follow the caller's.
-    hidden_inputs: tuple[torch.Tensor, ...]
 
 
 def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
@@ -58,8 +59,8 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
     model, options, trained = recipe.model, recipe.options, recipe.trained or ()
     batching, state = Batching.of(options), model.state()
     shapes = [batching.micro_shape(name, shape) for name, _, shape in arguments.tensors]
-    *names, hidden_name = _distinct([*(name for name, _, _ in arguments.tensors), "replica"], state)
-    groups = {state[name]: numbers for name, numbers in replica_groups.groups_of(state, batching).items()}
+    names = _distinct([name for name, _, _ in arguments.tensors], state)
+    groups = replica_groups.groups_of(state, batching.replicas, options)
     layers = model.module.named_modules() if options._has_module_scopes else ()
     tracer = Tracer(
         is_training=recipe.trained is not None,
@@ -84,7 +85,7 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
         with (
             restoring_arguments([*args, *kwargs.values()]),
             warning_of_fixed_state(tracer, model.module) if is_first else nullcontext(),
-            replica_groups.sliced(tracer, model.module, groups, hidden_name, options) if groups else nullcontext(),
+            replica_groups.sliced(tracer, model.module, groups, options) if groups else nullcontext(),
             _placement.capturing(tracer, options),
         ):
             result = model.function(*args, **kwargs)
@@ -118,8 +119,7 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
         loss.check_count(len(losses))
     changed = {*trained, *news}
     check_unshared(state, changed, "make them one object, as in `a.weight = b.weight`, or clone one")
-    hidden = (replica_groups.replica_numbers(batching),) if groups else ()
-    return Capture(tracer.builder.finish(), results, len(leaves.found), changed_inputs, changed, hidden)
+    return Capture(tracer.builder.finish(), results, len(leaves.found), changed_inputs, changed)
 
 
 @contextmanager

@@ -49,15 +49,22 @@ class Program:
             found = capture(recipe, arguments, is_first=is_first)
             self._anchors = Anchors(recipe, found.changed_state)
             self._has_anchors, anchors = bool(recipe.options._anchors), self._anchors.native
-            self._hidden_inputs, self._changed_inputs = found.hidden_inputs, list(found.changed_inputs.values())
+            self._changed_inputs = list(found.changed_inputs.values())
             self._build, self._result_count = found.results.build, found.result_count
             self.session = _core.Session(
-                found.graph, options, optimizer, self._blanks(), list(found.changed_inputs), anchors, executable
+                found.graph,
+                options,
+                optimizer,
+                self._blanks(),
+                list(found.changed_inputs),
+                anchors,
+                executable,
+                recipe.group,
             )
         #: The weights and buffers that a run changes.
         self.changed_state = found.changed_state
         #: Present if the caller's tensors can go to the session as they are.
-        self.shortcut = None if self._changed_inputs or self._hidden_inputs else arguments.shortcut
+        self.shortcut = None if self._changed_inputs else arguments.shortcut
         #: The anchors of its last run, or `None` before the first.
         self.anchored: dict[str, torch.Tensor] | None = None
         self._write_reports(recipe)
@@ -69,7 +76,7 @@ class Program:
         if self._changed_inputs:
             changed = [names[at] for at in self._changed_inputs]
             check_unshared(dict(zip(names, tensors, strict=True)), changed, "pass a clone")
-        return inputs + self._hidden_inputs
+        return inputs
 
     def finish(self, outputs: list[torch.Tensor], tensors: Sequence[torch.Tensor]) -> Any:
         """What the model returns. The inputs that it changed are written back to the caller's `tensors`."""
@@ -104,8 +111,7 @@ class Program:
 
     def _blanks(self) -> list[torch.Tensor]:
         """Inputs of the right types, whose elements are never read."""
-        given = [torch.empty(shape, dtype=dtype, device="cpu") for _, dtype, shape in self.arguments.tensors]
-        return [*given, *self._hidden_inputs]
+        return [torch.empty(shape, dtype=dtype, device="cpu") for _, dtype, shape in self.arguments.tensors]
 
     def _write_reports(self, recipe: Recipe) -> None:
         if path := _environment.export_file():

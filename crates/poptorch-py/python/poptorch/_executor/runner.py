@@ -14,7 +14,7 @@ from .._options.groups import MEAN_STRATEGY
 from ..options import Options
 from ..poptorch_core import Error
 from ..profiling import Channel
-from . import watch
+from . import ranks, watch
 from .arguments import Arguments, Call
 from .capture import Recipe
 from .hooks import around_compilation
@@ -93,12 +93,17 @@ class Runner:
                 if description.accumulates_in_half and not options.is_set(MEAN_STRATEGY):
                     options.set(MEAN_STRATEGY, "Running")
             trained = None if description is None else description.trained
-            recipe = Recipe(self.model, self.options, trained, modes or self.model.modes())
+            is_alone = optimizer is None or options.device() == "offline-ipu"
+            group = None if is_alone else ranks.connect(self.options)
+            recipe = Recipe(self.model, self.options, trained, modes or self.model.modes(), group)
             arguments = Arguments(self.model.signature, call)
             native = None if description is None else description.native
             program = Program(recipe, arguments, options, native, executable, is_first=True)
             weights = Weights(self.model, program.session, self.lock, departures)
             weights.changed |= program.changed_state
+            if group is not None:
+                program.session.join_ranks(ranks.facts(self.options))
+                weights.to_host()
             seconds, is_offline = time.perf_counter() - start, program.session.is_offline()
             compiled = self.compiled = Compiled(recipe, options, description, weights, program, seconds, is_offline)
             self._link(compiled)

@@ -111,7 +111,7 @@ class Jit(Group):
 
 
 class Distributed(Group):
-    """This process's place among several. By default it is read from Open MPI's environment variables."""
+    """This process's place among several. By default it is read from the variables of `torchrun` or Open MPI."""
 
     __slots__ = ()
 

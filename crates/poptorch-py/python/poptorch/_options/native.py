@@ -115,15 +115,10 @@ def _forwarded(table: Mapping[str, object]) -> _core.Options:
 
 
 def _settle_processes(table: dict[str, Any], is_training: bool) -> None:
-    count = table.get("num_distributed_processes", 1)
-    if is_training and count != 1:
-        raise Error(
-            f"training across {count} processes is not yet available, and each would train a model of its own; "
-            "run one process, or call options.Distributed.disable() if that is what you want"
-        )
-    # In inference the processes exchange nothing.
-    table.pop("num_distributed_processes", None)
-    table.pop("distributed_process_id", None)
+    # In inference the processes exchange nothing, so one executable serves any number of them.
+    if not is_training:
+        table.pop("num_distributed_processes", None)
+        table.pop("distributed_process_id", None)
 
 
 def _engine_flags(table: Mapping[str, Any]) -> dict[str, object]:

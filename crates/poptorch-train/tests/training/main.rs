@@ -1,5 +1,8 @@
 //! The loop, against gradient descent worked by hand, and what it refuses.
 
+mod checkpoints;
+mod ranks;
+
 use std::ops::ControlFlow;
 
 use poptorch_compiler::{Builder, DType, Dim, Graph, GraphError, ReducedAxes, Sgd, Tensor, TensorId};

@@ -1,0 +1,185 @@
+//! Files from which a run goes on, bit for bit, as if it had never stopped.
+//!
+//! The first part of the file is a JSON [`Header`]. Each tensor that it lists is one more part.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use poptorch_compiler::{Identity, RandomState, Weights};
+use poptorch_data::{Container, ContainerProblem, check_writable};
+use poptorch_tensor::{DType, Shape, Tensor, TensorType};
+use serde::{Deserialize, Serialize};
+
+use crate::score::Mean;
+use crate::{Length, Step, TrainError, Trainer};
+
+const FORMAT: Container = Container::new(*b"POPTCKP\0", 1);
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// Where and how often a run saves all that it needs to go on. With several ranks, only rank 0 uses the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Checkpoints {
+    path: PathBuf,
+    period: Length,
+    resumes: bool,
+}
+
+/// Why a run cannot go on from a checkpoint.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message documents its variant")]
+pub enum CheckpointProblem {
+    #[error("{0}; check the path and its permissions")]
+    Io(io::Error),
+    #[error("it is not a checkpoint; give the file that an earlier run's checkpoints went to")]
+    Foreign,
+    #[error("it has format version {found}, and this release reads only {known}; use the release that wrote it")]
+    Version { found: u32, known: u32 },
+    #[error("it is damaged ({detail}); restore a copy, or remove it to start afresh")]
+    Damaged { detail: String },
+    #[error(
+        "it is of another run: {what} is {saved} there and {found} here; \
+         train as that run did, or choose another file to start afresh"
+    )]
+    Mismatch { what: String, saved: String, found: String },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    release: String,
+    identity: Identity,
+    /// With the settings, this gives the position in the data and in the schedule.
+    step: u64,
+    loss: f64,
+    learning_rate: f64,
+    epoch_loss: Mean,
+    random_state: [u64; 2],
+    weights: Vec<Listed>,
+    optimizer_state: Vec<Listed>,
+}
+
+type Listed = (String, DType, Shape);
+
+impl Checkpoints {
+    /// Replaces the file at `path` after each epoch, and when a run ends or is stopped.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), period: Length::Epochs(1), resumes: false }
+    }
+
+    /// Saves after each `period`, in place of each epoch. With a period of 0, only the end of a run saves.
+    pub fn every(self, period: Length) -> Self {
+        Self { period, ..self }
+    }
+
+    /// Goes on from the file, if there is one. It is refused if the model, the data or a setting is another.
+    pub fn resume(self) -> Self {
+        Self { resumes: true, ..self }
+    }
+
+    /// All but the path, which may differ between machines.
+    pub(crate) fn plan(&self) -> String {
+        let period = match self.period {
+            Length::Epochs(count) => format!("{count} epochs"),
+            Length::Steps(count) => format!("{count} steps"),
+        };
+        format!("every {period}, {}", if self.resumes { "resuming" } else { "afresh" })
+    }
+}
+
+impl Trainer {
+    /// Finds out now if checkpoints cannot be saved, and resumes if that is asked for.
+    pub(crate) fn open_checkpoints(&mut self) -> Result<(), TrainError> {
+        let Some(Checkpoints { path, resumes, .. }) = self.checkpoints.clone() else { return Ok(()) };
+        self.session.random_state()?;
+        let refusal = |problem| TrainError::Checkpoint { path: path.clone(), problem: Box::new(problem) };
+        let bytes = self.as_first_rank(|| {
+            check_writable(&path)?;
+            if resumes { read(&path).map_err(refusal) } else { Ok(None) }
+        })?;
+        bytes.map_or(Ok(()), |bytes| self.restore(&bytes).map_err(refusal))
+    }
+
+    /// Saves a checkpoint if the last `step` ends a period, or `is_last`.
+    pub(crate) fn checkpoint(&self, step: Step, epoch_loss: Mean, is_last: bool) -> Result<(), TrainError> {
+        let is_due = |plan: &&Checkpoints| is_last || step.number.is_multiple_of(self.steps_in(plan.period));
+        let Some(Checkpoints { path, .. }) = self.checkpoints.as_ref().filter(is_due) else { return Ok(()) };
+        // A run that has diverged must not replace its last good checkpoint.
+        self.check_weights()?;
+        self.as_first_rank(|| self.save(path, step, epoch_loss).map(|()| None)).map(drop)
+    }
+
+    fn save(&self, path: &Path, step: Step, epoch_loss: Mean) -> Result<(), TrainError> {
+        let (weights, state, random) =
+            (self.session.weights(), self.session.optimizer_state()?, self.session.random_state()?);
+        let list =
+            |tensors: &Weights| tensors.iter().map(|(name, x)| (name.into(), x.dtype(), x.shape().clone())).collect();
+        let header = Header {
+            release: RELEASE.into(),
+            identity: self.identity.clone(),
+            step: step.number,
+            loss: step.loss,
+            learning_rate: step.learning_rate,
+            epoch_loss,
+            random_state: [random.seed, random.step],
+            weights: list(&weights),
+            optimizer_state: list(&state),
+        };
+        let header = serde_json::to_vec(&header).expect("it has no map, and nothing that can fail to serialise");
+        let tensors = weights.iter().chain(state.iter()).map(|(_, value)| value.bytes());
+        Ok(FORMAT.write(path, &[&header[..]].into_iter().chain(tensors).collect::<Vec<_>>())?)
+    }
+
+    fn restore(&mut self, bytes: &[u8]) -> Result<(), CheckpointProblem> {
+        let parts = FORMAT.split(bytes).map_err(|problem| match problem {
+            ContainerProblem::Foreign => CheckpointProblem::Foreign,
+            ContainerProblem::Version { found, known } => CheckpointProblem::Version { found, known },
+            _ => damaged(problem),
+        })?;
+        let mut parts = parts.into_iter();
+        let header: Header = serde_json::from_slice(parts.next().unwrap_or_default()).map_err(damaged)?;
+        // Another release may import the same model as other ops. Its inputs and weights must still be the same.
+        let is_kept =
+            |(name, _): &(String, String)| header.release == RELEASE || !name.starts_with("the hash of the model");
+        let [saved, found]: [Identity; 2] =
+            [&header.identity, &self.identity].map(|facts| facts.clone().into_iter().filter(is_kept).collect());
+        if let Some(difference) = saved.difference(&found) {
+            let [what, saved, found] = difference.map(String::from);
+            return Err(CheckpointProblem::Mismatch { what, saved, found });
+        }
+
+        let mut take = |listed: Vec<Listed>, expected: usize| {
+            let tensors = listed.into_iter().zip(&mut parts).map(|((name, dtype, shape), bytes)| {
+                Tensor::from_bytes(TensorType::new(dtype, shape), bytes).map(|tensor| (name, tensor))
+            });
+            let tensors: Weights = tensors.collect::<Result<_, _>>().map_err(damaged)?;
+            let found = tensors.len();
+            if found == expected { Ok(tensors) } else { Err(damaged(format!("it has {found} of {expected} tensors"))) }
+        };
+        let weights = take(header.weights, self.session.weights().len())?;
+        let state = take(header.optimizer_state, self.session.optimizer_state().map_err(damaged)?.len())?;
+        let [seed, drawn] = header.random_state;
+        self.session.set_weights(&weights).map_err(damaged)?;
+        self.session.set_optimizer_state(&state).map_err(damaged)?;
+        self.session.set_random_state(RandomState::new(seed, drawn)).map_err(damaged)?;
+        let step = Step { number: header.step, loss: header.loss, learning_rate: header.learning_rate };
+        (self.steps, self.resumed) = (header.step, Some((step, header.epoch_loss)));
+        tracing::info!(step = header.step, "resumed");
+        Ok(())
+    }
+}
+
+/// `None` if there is no such file.
+fn read(path: &Path) -> Result<Option<Vec<u8>>, CheckpointProblem> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        // A device or a pipe may never end.
+        Ok(found) if !found.is_file() => Err(CheckpointProblem::Foreign),
+        _ => fs::read(path).map(Some).map_err(CheckpointProblem::Io),
+    }
+}
+
+fn damaged(detail: impl ToString) -> CheckpointProblem {
+    CheckpointProblem::Damaged { detail: detail.to_string() }
+}
