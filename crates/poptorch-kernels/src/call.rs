@@ -26,9 +26,9 @@ impl<'a> Call<'a> {
         self.layouts[operand].strides()
     }
 
-    /// The packed factor from a column and a step of the depth on, if there is one that can start there.
-    pub(crate) fn packed_from(&self, column: usize, step: usize) -> Option<Packed> {
-        self.packed.and_then(|(packing, start)| packing.from(start, column, step))
+    /// The packed factor for some columns, from a step of the depth on, if there is one that can be cut there.
+    pub(crate) fn packed_from(&self, columns: &Range<usize>, step: usize) -> Option<Packed> {
+        self.packed.and_then(|(packing, start)| packing.from(start, columns, step))
     }
 
     /// The address of an operand's element, which may lie outside the operand. Missing indices are zero.

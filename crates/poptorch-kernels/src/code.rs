@@ -75,7 +75,9 @@ impl Code {
                     Product::Matmul => Self::Matmul(MatmulKernel::new(gemm, epilogue, layouts, block, cpu)),
                     product => match DepthwiseKernel::new(computation, contraction, layouts) {
                         Some(depthwise) => Self::Depthwise(depthwise),
-                        None => Self::Conv(ConvKernel::new(product, computation.operands(), gemm, epilogue, cpu)?),
+                        None => {
+                            Self::Conv(ConvKernel::new(product, computation.operands(), layouts, gemm, epilogue, cpu)?)
+                        }
                     },
                 }
             }

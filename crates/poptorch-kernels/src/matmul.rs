@@ -24,12 +24,14 @@ pub(crate) struct MatmulKernel {
 
 impl MatmulKernel {
     pub(crate) fn new(gemm: Gemm, epilogue: Routine, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> Self {
-        let left = usize::from(estimate(1, layouts, block, cpu) < estimate(0, layouts, block, cpu));
+        let [(plain, packing), (transposed, _)] = [0, 1].map(|left| estimate(left, layouts, block, cpu));
+        let left = usize::from(transposed < plain);
         let [a, b] = [0, 1].map(|factor| &layouts[factor].shape()[block.len() - 3..]);
         let gemm = gemm.rounding_for(cpu, [a[0], b[1], a[1]]);
         // A part of the depth might end in the middle of a packed pair.
         let gains_by_packing = block.len() == 3
             && block[0] <= MOST_ROWS_TO_GAIN
+            && plain - packing <= transposed
             && layouts[layouts.len() - 1].strides()[1] == 1
             && (!gemm.is_in_pairs() || block[2] == a[1]);
         Self { gemm: if block.len() > 3 { gemm.skipping_zeros() } else { gemm }, epilogue, left, gains_by_packing }
@@ -48,7 +50,7 @@ impl MatmulKernel {
             return;
         }
         corners[stacked..].iter_mut().for_each(|range| range.end = range.start + 1);
-        let packed = call.packed_from(call.block[stacked + 1].start, depth.start);
+        let packed = call.packed_from(&call.block[stacked + 1], depth.start);
         let first = if packed.is_some() { 0 } else { self.left };
         corners.for_each(|corner| {
             let mut scratch = call.scratch;
@@ -70,8 +72,9 @@ impl MatmulKernel {
     }
 }
 
-/// Roughly the cycles that one matrix of a block takes, if factor `left` gives the rows.
-fn estimate(left: usize, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> f64 {
+/// Roughly the cycles that one matrix of a block takes, if factor `left` gives the rows; and those of them that go on
+/// packing the right factor.
+fn estimate(left: usize, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> (f64, f64) {
     let (row_axis, column_axis) = (block.len() - 3 + left, block.len() - 2 - left);
     let [rows, columns, depth] = [row_axis, column_axis, block.len() - 1].map(|axis| block[axis] as f64);
     let lanes = cpu.instruction_set().lanes() as f64;
@@ -83,5 +86,5 @@ fn estimate(left: usize, layouts: &[Layout], block: &[usize], cpu: &Cpu) -> f64 
     let pack_right = columns * depth * if is_along(1 - left, column_axis) { 0.3 } else { 0.6 };
     let pack_left = rows * depth * if is_along(left, column_axis) { 0.0 } else { 0.5 };
     let crosswise = (2..layouts.len()).filter(|&operand| !is_along(operand, column_axis)).count();
-    arithmetic + pack_right + pack_left + rows * columns * if crosswise > 0 { 0.5 * crosswise as f64 } else { 0.0 }
+    (arithmetic + pack_right + pack_left + rows * columns * 0.5 * crosswise as f64, pack_right)
 }

@@ -1,5 +1,7 @@
 //! A product's right factor, laid out once in the order in which tiles read it.
 
+use std::ops::Range;
+
 use poptorch_primitive::{Computation, Layout, Primitive, Product};
 use smallvec::SmallVec;
 
@@ -34,14 +36,13 @@ impl Packing {
             _ => return None,
         };
         axes.rotate_left(usize::from(in_pairs));
-        let is_worth_it =
-            layout.shape().elements() >= LEAST_VALUES && layout.is_injective() && 2 * columns.0 > cpu.tile().1;
+        let is_worth_it = layout.shape().elements() >= LEAST_VALUES && layout.is_injective();
         is_worth_it.then(|| Self { offset: layout.offset(), columns, depth: axes, in_pairs, cpu: *cpu })
     }
 
     /// The size of the packed form.
     pub fn bytes(&self) -> usize {
-        self.columns.0.div_ceil(self.cpu.tile().1) * self.panel_step() * size_of::<f32>()
+        self.pitch(self.columns.0) * self.spaced_steps() * size_of::<f32>()
     }
 
     /// Writes the packed form.
@@ -62,10 +63,12 @@ impl Packing {
 
     unsafe fn fill_pairs(&self, from: *const f32, to: *mut u16) {
         let (depth, tile, stride) = (self.steps(), self.cpu.tile().1, self.columns.1);
-        for (number, panel) in parts(0..self.columns.0, tile).enumerate() {
+        for panel in parts(0..self.columns.0, tile) {
             for step in 0..depth.count() {
                 let from = from.wrapping_offset(panel.start as isize * stride + depth.offsets(step)[0]);
-                let to = to.wrapping_add(2 * (number * self.panel_step() + step / 2 * tile) + step % 2);
+                let to = to.wrapping_add(
+                    2 * (panel.start * self.spaced_steps() + step / 2 * self.pitch(panel.len())) + step % 2,
+                );
                 for column in 0..panel.len() {
                     // SAFETY: promised to `fill`.
                     unsafe { *to.add(2 * column) = half::to_normal_bf16(*from.offset(column as isize * stride)) };
@@ -81,20 +84,21 @@ impl Packing {
     unsafe fn fill_with<S: Simd>(&self, simd: S, from: *const f32, to: *mut f32) {
         let mut depth = self.steps();
         let (run, tile, stride) = (depth.pop(), self.cpu.tile().1, self.columns.1);
-        for (number, panel) in parts(0..self.columns.0, tile).enumerate() {
+        for panel in parts(0..self.columns.0, tile) {
+            let (width, pitch) = (panel.len(), self.pitch(panel.len()));
             for turn in 0..depth.count() {
                 let from = from.wrapping_offset(panel.start as isize * stride + depth.offsets(turn)[0]);
-                let (to, width) = (to.wrapping_add(number * self.panel_step() + turn * run.size * tile), panel.len());
+                let to = to.wrapping_add(panel.start * self.spaced_steps() + turn * run.size * pitch);
                 simd.compile(
                     #[inline(always)]
                     // SAFETY: promised to `fill`.
                     move || unsafe {
                         if run.strides == [1] {
-                            return memory::transpose(simd, (from, stride), (run.size, width), (to, tile));
+                            return memory::transpose(simd, (from, stride), (run.size, width), (to, pitch));
                         }
                         for step in 0..run.size {
                             let from = from.wrapping_offset(step as isize * run.strides[0]);
-                            memory::gather(simd, from, stride, width, to.add(step * tile));
+                            memory::gather(simd, from, stride, width, to.add(step * pitch));
                         }
                     },
                 );
@@ -102,16 +106,23 @@ impl Packing {
         }
     }
 
-    /// The packed form at `start`, from a column and a step of the depth on, if a panel begins at that column.
-    pub(crate) fn from(&self, start: *const u8, column: usize, step: usize) -> Option<Packed> {
-        let (tile, panel_step) = (self.cpu.tile().1, self.panel_step());
-        let start = start.cast::<f32>().wrapping_add(column / tile * panel_step + step * tile);
-        column.is_multiple_of(tile).then_some(Packed { start, panel_step })
+    /// The packed form at `start`, from a step of the depth on, if the `columns` are whole panels.
+    pub(crate) fn from(&self, start: *const u8, columns: &Range<usize>, step: usize) -> Option<Packed> {
+        let (tile, steps) = (self.cpu.tile().1, self.spaced_steps());
+        let are_whole =
+            columns.start.is_multiple_of(tile) && (columns.end.is_multiple_of(tile) || columns.end == self.columns.0);
+        let start = start.cast::<f32>().wrapping_add(columns.start * steps);
+        are_whole.then_some(Packed { start, panel_step: tile * steps, first_step: step })
+    }
+
+    /// So many `columns`, padded to whole vectors.
+    fn pitch(&self, columns: usize) -> usize {
+        columns.next_multiple_of(self.cpu.instruction_set().lanes())
     }
 
     /// An odd number of steps, so that panels start in different sets of the cache.
-    fn panel_step(&self) -> usize {
+    fn spaced_steps(&self) -> usize {
         let steps: usize = self.depth.iter().map(|&(size, _)| size).product();
-        (steps.div_ceil(1 + usize::from(self.in_pairs)) | 1) * self.cpu.tile().1
+        steps.div_ceil(1 + usize::from(self.in_pairs)) | 1
     }
 }

@@ -9,7 +9,7 @@ use poptorch_primitive::{
     Primitive, Product, Reduce, Reduction, Rounding, Scores, Softmax, SoftmaxKind, Term, UnaryOp, Window,
 };
 use poptorch_tensor::DType::{BF16, Bool, F16, F32, F64, I64, U8};
-use poptorch_tensor::{Shape, Tensor};
+use poptorch_tensor::{Shape, Tensor, TensorType};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use support::{Random, check, cpus, cpus_of_every_precision, for_seeds, odd_size, tensor};
@@ -114,6 +114,38 @@ fn matmul_with_narrow_partial_sums() {
     });
 }
 
+/// Blocks that are whole panels read the packed factor, and others the plain one.
+#[test]
+fn a_packed_factor_gives_the_same_bits() {
+    for_seeds(60, |random| {
+        let (m, k, n) = (odd_size(random, 65), *[150, 333, 1030].choose(random).unwrap(), 6 + odd_size(random, 130));
+        let inputs = [tensor(random, F32, &[m, k]), tensor(random, F32, &[k, n])];
+        let matmul = Contraction::new(Product::Matmul, Expr::identity(F32));
+        let matmul = Computation::new(matmul.into(), inputs.iter().map(|input| input.ty().clone()).collect()).unwrap();
+        let right = Layout::dense(&[k, n], [[0, 1], [1, 0]].choose(random).unwrap());
+        let layouts = [Layout::row_major(&[m, k]), right, Layout::row_major(&[m, n])];
+        let mut block = matmul.whole();
+        block[1] = [0..n, 0..n.min(64), (n - 1) / 64 * 64..n, 0..n - 5].choose(random).unwrap().clone();
+        block[2].start = *[0, 0, 70].choose(random).unwrap();
+        for cpu in cpus_of_every_precision() {
+            let kernel = Kernel::new(&matmul, &layouts, &block.shape(), &cpu).unwrap();
+            let Some(packing) = kernel.packing() else { continue };
+            let zeros = |bytes: usize| Tensor::zeros(TensorType::new(U8, [bytes])).unwrap();
+            let (mut packed, mut scratch) = (zeros(packing.bytes()), zeros(kernel.scratch_bytes()));
+            let [mut plain, mut found] = [(); 2].map(|()| Tensor::zeros(matmul.outputs()[0].clone()).unwrap());
+            kernel.run_on(&block, &inputs, std::slice::from_mut(&mut plain)).unwrap();
+            let [a, b] = [0, 1].map(|at| inputs[at].bytes().as_ptr().cast_mut());
+            let (operands, packed) = ([a, b, found.bytes_mut().as_mut_ptr()], packed.bytes_mut().as_mut_ptr());
+            // SAFETY: `run_on` has checked the block on buffers of these sizes, and tensors are aligned to 64 bytes.
+            unsafe {
+                packing.fill(b, packed);
+                kernel.run_packed(&block, &operands, scratch.bytes_mut().as_mut_ptr(), Some(packed)).unwrap();
+            }
+            assert!(found.bytes() == plain.bytes(), "{cpu:?} on {block:?} in {layouts:?}");
+        }
+    });
+}
+
 /// Sizes past every cache block, against a direct loop, in all four transposes.
 #[test]
 fn large_matmul() {
@@ -168,11 +200,7 @@ fn convolution_and_its_gradients() {
         let input: Shape = [batch, channels * groups].into_iter().chain(sizes).collect();
         let weights: Shape =
             [filters * groups, channels].into_iter().chain(windows.iter().map(|window| window.size)).collect();
-        let conv = Conv::new(windows, groups);
-        let output = Product::Conv(conv.clone()).shape(&input, &weights).unwrap();
-        check_product(random, Product::Conv(conv.clone()), &input, &weights);
-        check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, &weights);
-        check_product(random, Product::ConvFilterGrad(conv), &input, &output);
+        check_convolution(random, Conv::new(windows, groups), &input, &weights);
     });
 }
 
@@ -184,12 +212,35 @@ fn depthwise_convolution_and_its_gradients() {
         let (channels, batch) = (1 + odd_size(random, limit), random.random_range(0..4));
         let input: Shape = [batch, channels].into_iter().chain(sizes).collect();
         let weights: Shape = [channels, 1].into_iter().chain(windows.iter().map(|window| window.size)).collect();
-        let conv = Conv::new(windows, channels);
-        let output = Product::Conv(conv.clone()).shape(&input, &weights).unwrap();
-        check_product(random, Product::Conv(conv.clone()), &input, &weights);
-        check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, &weights);
-        check_product(random, Product::ConvFilterGrad(conv), &input, &output);
+        check_convolution(random, Conv::new(windows, channels), &input, &weights);
     });
+}
+
+#[test]
+fn convolution_in_narrow_groups_and_its_gradients() {
+    for_seeds(90, |random| {
+        let ((windows, sizes), groups) = (windows(random), random.random_range(2..10));
+        let channels = *[1, 2, 3, 4, 4, 5, 8, 8, 16].choose(random).unwrap();
+        let filters = if random.random() { channels } else { odd_size(random, 16) };
+        let input: Shape = [random.random_range(0..4), channels * groups].into_iter().chain(sizes).collect();
+        let weights: Shape =
+            [filters * groups, channels].into_iter().chain(windows.iter().map(|window| window.size)).collect();
+        check_convolution(random, Conv::new(windows, groups), &input, &weights);
+    });
+    // More positions, and more taps, than go through the epilogue at once.
+    for_seeds(6, |random| {
+        for (window, side) in [(Window::new(2, 1, 1, (1, 0)), 17), (Window::new(9, 1, 1, (0, 1)), 9)] {
+            let (input, weights) = ([1, 12, side, side].into(), [9, 4, window.size, window.size].into());
+            check_convolution(random, Conv::new(vec![window; 2], 3), &input, &weights);
+        }
+    });
+}
+
+fn check_convolution(random: &mut Random, conv: Conv, input: &Shape, weights: &Shape) {
+    let output = Product::Conv(conv.clone()).shape(input, weights).unwrap();
+    check_product(random, Product::Conv(conv.clone()), input, weights);
+    check_product(random, Product::ConvInputGrad(conv.clone(), input.clone()), &output, weights);
+    check_product(random, Product::ConvFilterGrad(conv), input, &output);
 }
 
 /// Turns a few elements into NaN or an infinity.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use poptorch_primitive::{Region, Window};
 
 use super::image::Image;
-use super::{ConvKernel, PerAxis};
+use super::{ConvKernel, Grouping, PerAxis};
 use crate::call::Call;
 use crate::gemm::{Epilogue, Factor};
 use crate::nest::Offsets;
@@ -60,7 +60,13 @@ impl ConvKernel {
         let (block, windows, weights) = (call.block, &self.conv.windows, call.strides(1));
         let (each, group_channels) = (call.types[1].shape[0] / self.conv.groups, call.types[1].shape[1]);
         let filters = groups.start * each..groups.end * each;
-        let column_stride = weights[usize::from(!self.is_depthwise)];
+        // Several groups' columns are evenly spaced only within each, so they are listed for whole groups.
+        let (first_column, listed) = match self.grouping {
+            Grouping::OneByOne => (channels.start % group_channels, channels.len()),
+            _ => (0, group_channels),
+        };
+        let columns = [(groups.len(), each as isize * weights[0]), (listed, weights[1])];
+        let skipped = channels.start % group_channels - first_column;
         let reaches: PerAxis<_> =
             windows.iter().zip(&block[2..]).map(|(window, inputs)| covering(window, inputs)).collect();
         // SAFETY: the windows that cover the block, and fall on the output, are its region.
@@ -80,9 +86,8 @@ impl ConvKernel {
             let sites = axes().map(|(axis, phase)| (phase.positions, strides[axis]));
             let taps = axes().map(|(axis, phase)| (phase.taps, -phase.window_step * strides[axis]));
             let weight_taps = axes().map(|(axis, phase)| (phase.taps, phase.tap_step as isize * weights[axis]));
-            let first_weight = [filters.start, channels.start % group_channels]
-                .into_iter()
-                .chain(phases.iter().map(|phase| phase.first_tap));
+            let first_weight =
+                [filters.start, first_column].into_iter().chain(phases.iter().map(|phase| phase.first_tap));
             let corner: PerAxis<_> = [block[0].start, channels.start].iter().chain(first).copied().collect();
             let rows = axes().map(|(axis, phase)| (axis, phase.positions, windows[axis - 2].stride));
             let mut scratch = call.scratch;
@@ -91,16 +96,16 @@ impl ConvKernel {
                 let left = Factor {
                     start: start.wrapping_offset(inset),
                     outer: Offsets::new([(block[0].len(), strides[0])].into_iter().chain(sites), &mut scratch),
-                    depth: Offsets::new(self.depth((each, strides[1]), taps), &mut scratch),
+                    depth: Offsets::new(self.depth((self.listed(each), strides[1]), taps), &mut scratch),
                 };
                 let right = Factor {
                     start: call.address(1, first_weight),
-                    outer: Offsets::new([(channels.len(), column_stride)], &mut scratch),
+                    outer: Offsets::new(columns, &mut scratch).slice(skipped..skipped + channels.len()),
                     depth: Offsets::new(self.depth((each, weights[0]), weight_taps), &mut scratch),
                 };
                 let rows = [(0, block[0].len(), 1)].into_iter().chain(rows);
                 let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-                self.multiply(simd, (left, strides[1]), (right, None), &mut epilogue, scratch);
+                self.multiply(simd, &call, (left, strides[1]), (right, None), &mut epilogue, scratch);
             }
         });
     }

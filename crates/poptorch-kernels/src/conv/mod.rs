@@ -1,7 +1,8 @@
 //! Convolution and its two gradients, each as one matrix product per group.
 //!
 //! The left factor is the image itself: a window's start plus a tap's offset addresses it, so no im2col buffer exists.
-//! If each group has one channel and one filter, all the groups are one channelwise product.
+//! If each group has one channel and one filter, all the groups are one channelwise product. Other narrow groups
+//! are one [grouped] product.
 
 mod depthwise;
 mod image;
@@ -10,12 +11,13 @@ pub(crate) mod winograd;
 
 use std::ops::Range;
 
-use poptorch_primitive::{Conv, Product};
+use poptorch_primitive::{Conv, Layout, Product};
 use poptorch_tensor::TensorType;
 use smallvec::SmallVec;
 
 use crate::call::Call;
-use crate::gemm::{Epilogue, Factor, Gemm, Packed, channelwise};
+use crate::gemm::grouped::{self, Groups};
+use crate::gemm::{Epilogue, Factor, Gemm, Packed, channelwise, parts};
 use crate::lanes::{Machine, Routine};
 use crate::nest::{MAX_RANK, Offsets};
 use crate::simd::{MAX_LANES, Simd};
@@ -33,6 +35,14 @@ enum Direction {
     FilterGrad,
 }
 
+/// Which product takes the groups.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Grouping {
+    OneByOne,
+    Depthwise,
+    Narrow,
+}
+
 #[derive(Debug)]
 pub(crate) struct ConvKernel {
     direction: Direction,
@@ -40,13 +50,14 @@ pub(crate) struct ConvKernel {
     pub(crate) gemm: Gemm,
     epilogue: Routine,
     padder: Padder,
-    is_depthwise: bool,
+    grouping: Grouping,
 }
 
 impl ConvKernel {
     pub(crate) fn new(
         product: &Product,
         types: &[TensorType],
+        layouts: &[Layout],
         gemm: Gemm,
         epilogue: Routine,
         cpu: &Cpu,
@@ -58,15 +69,21 @@ impl ConvKernel {
             _ => return None,
         };
         let other_image = &types[if matches!(direction, Direction::FilterGrad) { 1 } else { types.len() - 1 }];
-        let is_one_to_one = conv.groups > 1 && [&types[0], other_image].iter().all(|ty| ty.shape[1] == conv.groups);
-        let is_depthwise = is_one_to_one && !gemm.rounds_partial_sums();
-        let padder = Padder::new(matches!(direction, Direction::FilterGrad) && !is_depthwise)?;
-        let (sites, channels) = (other_image.shape.with(1, 1).elements(), types[0].shape[1] / conv.groups);
+        let widths = [&types[0], other_image].map(|ty| ty.shape[1] / conv.groups);
+        let fits_vector = widths.iter().all(|width| (1..=cpu.instruction_set().lanes()).contains(width));
+        let grouping = match widths {
+            _ if conv.groups == 1 || gemm.rounds_partial_sums() => Grouping::OneByOne,
+            [1, 1] => Grouping::Depthwise,
+            _ if fits_vector && layouts[0].strides()[1] == 1 => Grouping::Narrow,
+            _ => Grouping::OneByOne,
+        };
+        let padder = Padder::new(matches!(direction, Direction::FilterGrad) && grouping == Grouping::OneByOne)?;
+        let (sites, channels) = (other_image.shape.with(1, 1).elements(), widths[0]);
         let taps = self::product(conv.windows.iter().map(|window| window.size));
         // Rounding goes by runs of channels, which a first layer has too few of.
         let depth = if channels < MAX_LANES { channels } else { channels.saturating_mul(taps) };
-        let gemm = gemm.rounding_for(cpu, [sites, other_image.shape[1] / conv.groups, depth]);
-        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder, is_depthwise })
+        let gemm = gemm.rounding_for(cpu, [sites, widths[1], depth]);
+        Some(Self { direction, conv: conv.clone(), gemm, epilogue, padder, grouping })
     }
 
     pub(crate) fn scratch_bytes(&self, types: &[TensorType], block: &[usize]) -> usize {
@@ -82,11 +99,20 @@ impl ConvKernel {
         });
         let (channels, sites) =
             (types[0].shape[1] / self.conv.groups, product(positions.iter().copied().chain([images])));
-        let (channels, gemm) = match self.direction {
-            Direction::FilterGrad if self.is_depthwise => (block[0], channelwise::scratch_bytes(taps, block[0], sites)),
-            _ if self.is_depthwise => (block[1], channelwise::scratch_bytes(sites, block[1], taps)),
-            Direction::FilterGrad => (block[1], self.gemm.scratch_bytes(product([block[1], taps]), block[0], sites)),
-            _ => (channels, self.gemm.scratch_bytes(sites, block[1], product([channels, taps]))),
+        let (axis, terms) = (self.column_axis(), product([channels, taps]));
+        let (channels, gemm) = match (self.grouping, self.direction) {
+            (Grouping::Narrow, _) => {
+                let groups = block[axis].div_ceil(types[types.len() - 1].shape[axis] / self.conv.groups) + 1;
+                (groups.min(self.conv.groups) * channels, grouped::scratch_bytes(sites, block[axis], terms))
+            }
+            (Grouping::Depthwise, Direction::FilterGrad) => {
+                (block[0], channelwise::scratch_bytes(taps, block[0], sites))
+            }
+            (Grouping::Depthwise, _) => (block[1], channelwise::scratch_bytes(sites, block[1], taps)),
+            (_, Direction::FilterGrad) => {
+                (block[1], self.gemm.scratch_bytes(product([block[1], taps]), block[0], sites))
+            }
+            _ => (channels, self.gemm.scratch_bytes(sites, block[1], terms)),
         };
         gemm + self.padder.scratch_bytes(product(reaches.chain([images])), channels)
             + Machine::scratch_bytes(&self.epilogue)
@@ -97,10 +123,9 @@ impl ConvKernel {
         if call.block[..output.rank()].iter().any(Range::is_empty) {
             return;
         }
-        let axis = usize::from(!matches!(self.direction, Direction::FilterGrad));
-        let (wanted, each) = (&call.block[axis], output[axis] / self.conv.groups);
-        let together = if self.is_depthwise { wanted.len() } else { 1 };
-        for groups in (wanted.start / each..wanted.end.div_ceil(each)).step_by(together).map(|at| at..at + together) {
+        let (wanted, each) = (&call.block[self.column_axis()], output[self.column_axis()] / self.conv.groups);
+        let together = if self.grouping == Grouping::OneByOne { 1 } else { self.conv.groups };
+        for groups in parts(wanted.start / each..wanted.end.div_ceil(each), together) {
             let columns = wanted.start.max(groups.start * each)..wanted.end.min(groups.end * each);
             // SAFETY: the columns lie in the block and in these groups.
             unsafe {
@@ -111,6 +136,16 @@ impl ConvKernel {
                 }
             }
         }
+    }
+
+    /// The axis of the result that gives the products their columns.
+    fn column_axis(&self) -> usize {
+        usize::from(!matches!(self.direction, Direction::FilterGrad))
+    }
+
+    /// How many of an image's `channels` a left factor lists. A product of several groups steps through them itself.
+    fn listed(&self, channels: usize) -> usize {
+        if self.grouping == Grouping::OneByOne { channels } else { 1 }
     }
 
     /// The loops of a depth. Pairs are rounded from runs of channels, so for them the `channels` go innermost.
@@ -127,16 +162,26 @@ impl ConvKernel {
     unsafe fn multiply<S: Simd>(
         &self,
         simd: S,
+        call: &Call,
         left: (Factor, isize),
         right: (Factor, Option<Packed>),
         epilogue: &mut Epilogue,
         scratch: Scratch,
     ) {
+        let groups = || {
+            let (axis, output) = (self.column_axis(), &call.types[call.types.len() - 1]);
+            let [channels, columns] = [call.types[0].shape[1], output.shape[axis]].map(|all| all / self.conv.groups);
+            Groups { channels, columns, skipped: call.block[axis].start % columns }
+        };
         // SAFETY: promised by the caller.
         unsafe {
-            match self.is_depthwise {
-                true => channelwise::multiply(simd, left, right.0, epilogue, scratch),
-                false => self.gemm.multiply(simd, left.0, right, epilogue, scratch),
+            match (self.grouping, self.direction) {
+                (Grouping::OneByOne, _) => self.gemm.multiply(simd, left.0, right, epilogue, scratch),
+                (Grouping::Depthwise, _) => channelwise::multiply(simd, left, right.0, epilogue, scratch),
+                (Grouping::Narrow, Direction::FilterGrad) => {
+                    groups().over_positions(simd, [left.0, right.0], call.block[1].len(), epilogue, scratch);
+                }
+                (Grouping::Narrow, _) => groups().over_taps(simd, [left.0, right.0], epilogue, scratch),
             }
         }
     }
@@ -164,7 +209,8 @@ impl ConvKernel {
             };
             let mut scratch = call.scratch;
             let mut epilogue = Epilogue::new::<S>(&self.epilogue, &call, &corner, rows, 1, &mut scratch);
-            self.multiply(simd, (windows, apart), (right, call.packed_from(filters.start, 0)), &mut epilogue, scratch);
+            let right = (right, call.packed_from(&filters, 0));
+            self.multiply(simd, &call, (windows, apart), right, &mut epilogue, scratch);
         }
     }
 
@@ -191,6 +237,7 @@ impl ConvKernel {
                 Epilogue::new::<S>(&self.epilogue, &call, &[filters.start, block[1].start], rows, 0, &mut scratch);
             self.multiply(
                 simd,
+                &call,
                 (Factor { start, outer: taps, depth: sites }, apart),
                 (right, None),
                 &mut epilogue,
@@ -221,7 +268,7 @@ impl ConvKernel {
             let taps = spatial().map(|((window, _), stride)| (window.size, stride * window.dilation as isize));
             let scratch: &mut Scratch = &mut call.scratch;
             let sites = Offsets::new([(images.len(), strides[0])].into_iter().chain(sites), scratch);
-            let in_group = if self.is_depthwise { 1 } else { channels.len() };
+            let in_group = self.listed(channels.len());
             let depth = match self.direction {
                 Direction::FilterGrad => Offsets::new([(in_group, strides[1])].into_iter().chain(taps), scratch),
                 _ => Offsets::new(self.depth((in_group, strides[1]), taps), scratch),

@@ -23,6 +23,10 @@ const MAX_STRETCH: usize = 1024;
 const SHORT_STRETCH: usize = 128;
 /// With no more rows than this, packing the right factor takes a noticeable share of the time.
 const FEW_ROWS: usize = 256;
+/// The fewest rows that a tile computes.
+const LOWEST_TILE: usize = 2;
+/// The tiles of a shallower product are over before they have prefetched what its epilogue reads.
+const LEAST_DEPTH_TO_FETCH: usize = 64;
 /// A product with a shorter side uses each value too few times to pay for rounding it.
 const LEAST_SIDE_TO_ROUND: usize = 48;
 
@@ -54,6 +58,8 @@ pub(super) struct Blocking {
     /// Whether the left factor stays in the cache from one group of columns to the next.
     keeps_left: bool,
     pub(super) fetches_sums: bool,
+    /// Whether the epilogue prefetches its operands, in place of the tiles.
+    pub(super) epilogue_fetches: bool,
     pub(super) skips_zeros: bool,
     pub(super) in_pairs: bool,
     pub(super) partials: Option<DType>,
@@ -128,7 +134,9 @@ impl Gemm {
         let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
         // Packing waits on memory unless the next group is fetched early, which needs room.
         // One row of tiles reads a packed factor only once, so a small one needs no room and no second fetch.
-        let is_streamed = is_packed && rows <= TILE_ROWS && columns * depth <= 2 * self.packed_values;
+        // Nor does any beside the lowest tiles, which have no arithmetic to hide that fetch behind.
+        let is_small = columns * depth <= 2 * self.packed_values;
+        let is_streamed = is_packed && rows <= if is_small { TILE_ROWS } else { LOWEST_TILE };
         let fetches_right =
             rows <= FEW_ROWS && !is_streamed && columns * depth > self.packed_values / if is_packed { 2 } else { 1 };
         let room = if fetches_right { self.packed_values / 2 } else { self.packed_values };
@@ -157,6 +165,9 @@ impl Gemm {
             fetches_right,
             keeps_left: rows * depth <= self.packed_values,
             fetches_sums: stretch < depth && rows * pitch > self.packed_values / 2,
+            epilogue_fetches: matches!(ending, Ending::InStrips)
+                && depth < LEAST_DEPTH_TO_FETCH
+                && rows * columns > self.packed_values,
             skips_zeros: self.skips_zeros && !self.in_pairs,
             in_pairs: self.in_pairs,
             partials: self.partials,

@@ -62,6 +62,11 @@ impl<'a> Epilogue<'a> {
         self.shape.inner_rows.strides[self.machine.routine().dtypes().len() - 1] == 1
     }
 
+    /// Has each row prefetch the operands of the next.
+    pub(super) fn fetch_for_itself(&mut self) {
+        self.machine.fetches = true;
+    }
+
     /// Asks for the operands of these rows and columns.
     pub(crate) fn look_ahead(&self, rows: Range<usize>, columns: Range<usize>, ahead: &mut Ahead) {
         let dtypes = self.machine.routine().dtypes();

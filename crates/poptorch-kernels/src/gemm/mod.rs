@@ -12,6 +12,7 @@ mod blocking;
 pub(crate) mod channelwise;
 mod epilogue;
 mod finish;
+pub(crate) mod grouped;
 mod pack;
 mod pairs;
 mod tile;
@@ -79,6 +80,9 @@ impl Gemm {
         };
         let (blocking, finish) = (self.blocking(&left, &right, ending, packed.is_some()), finish.as_ref());
         let [packed_left, packed_right, sums] = blocking.buffers().map(|floats| scratch.take::<f32>(floats));
+        if blocking.epilogue_fetches {
+            epilogue.fetch_for_itself();
+        }
         let packed_steps = if blocking.packs_left { blocking.stretch } else { 0 };
         // SAFETY: promised by the caller.
         unsafe {
@@ -133,7 +137,7 @@ impl Product<'_> {
                         self.sums.add(if blocking.is_deep() { (strip.start - rows.start) * blocking.pitch } else { 0 });
                     let finishes = depth.end == self.left.depth.len();
                     let finish = self.finish.filter(|_| finishes);
-                    if finishes && finish.is_none() {
+                    if finishes && finish.is_none() && !blocking.epilogue_fetches {
                         epilogue.look_ahead(strip.clone(), columns.clone(), &mut self.ahead);
                     }
                     self.look_ahead::<S>(pass, next, &group, &strip, sums);

@@ -18,24 +18,21 @@ pub(super) const PANEL_GAP: usize = 1;
 /// The steps that are copied to one panel before the next: few enough that each is a stream to the prefetcher.
 const STEPS_AT_ONCE: usize = 8;
 
-/// A whole right factor that was packed earlier, in panels that are all as wide as a tile.
+/// A whole right factor that was packed earlier, in panels that are each as wide as its whole vectors.
 #[derive(Clone, Copy)]
 pub(crate) struct Packed {
     pub(crate) start: *const f32,
     pub(crate) panel_step: usize,
+    /// The step of the depth at which the product begins.
+    pub(crate) first_step: usize,
 }
 
 impl Packed {
     /// The `columns`, which start a panel, from a `step` of the depth on.
     pub(super) fn panels<S: Simd>(self, columns: &Range<usize>, step: usize) -> Panels {
         let tile = tile_vectors(S::LANES) * S::LANES;
-        Panels {
-            columns: columns.len(),
-            start: self.start.wrapping_add(columns.start / tile * self.panel_step + step * tile),
-            panel_step: self.panel_step,
-            unpacked_step: Some(tile as isize),
-            are_finite: OnceCell::new(),
-        }
+        let start = self.start.wrapping_add(columns.start / tile * self.panel_step);
+        Panels { first_step: self.first_step + step, ..Panels::packed(start, columns.len(), self.panel_step) }
     }
 
     /// Asks for a share of the steps of each panel.
@@ -48,8 +45,9 @@ impl Packed {
     ) {
         let (tile, steps) = (tile_vectors(S::LANES) * S::LANES, share.range(depth.len()));
         let panels = self.panels::<S>(columns, depth.start + steps.start);
-        for number in 0..columns.len().div_ceil(tile) {
-            ahead.run(panels.panel(number, tile).0, steps.len() * tile * size_of::<f32>());
+        for (number, panel) in parts(0..columns.len(), tile).enumerate() {
+            let width = panel.len().next_multiple_of(S::LANES);
+            ahead.run(panels.panel(number, width).0, steps.len() * width * size_of::<f32>());
         }
     }
 }
@@ -59,6 +57,8 @@ pub(super) struct Panels {
     pub(super) columns: usize,
     start: *const f32,
     pub(super) panel_step: usize,
+    /// The steps at the start of each panel that are passed over.
+    first_step: usize,
     /// The distance between steps of the depth, if the factor is read where it lies.
     unpacked_step: Option<isize>,
     are_finite: OnceCell<bool>,
@@ -80,6 +80,7 @@ impl Panels {
                 columns,
                 start: corner.wrapping_offset(first),
                 panel_step: tile,
+                first_step: 0,
                 unpacked_step: Some(step),
                 are_finite: OnceCell::new(),
             };
@@ -119,7 +120,7 @@ impl Panels {
 
     /// Panels that have been written, each as wide as its whole vectors.
     pub(super) fn packed(start: *const f32, columns: usize, panel_step: usize) -> Self {
-        Self { columns, start, panel_step, unpacked_step: None, are_finite: OnceCell::new() }
+        Self { columns, start, panel_step, first_step: 0, unpacked_step: None, are_finite: OnceCell::new() }
     }
 
     /// Whether every value is finite. It looks only once.
@@ -156,7 +157,8 @@ impl Panels {
     /// The start of a panel that is `width` wide, and the distance between its steps.
     #[inline(always)]
     pub(super) fn panel(&self, number: usize, width: usize) -> (*const f32, isize) {
-        (self.start.wrapping_add(number * self.panel_step), self.unpacked_step.unwrap_or(width as isize))
+        let start = self.start.wrapping_add(number * self.panel_step + self.first_step * width);
+        (start, self.unpacked_step.unwrap_or(width as isize))
     }
 }
 

@@ -157,7 +157,12 @@ pub(super) unsafe fn run<S: Simd>(simd: S, instructions: &[Instruction], values:
     // SAFETY: promised by the caller.
     unsafe {
         if in_runs > 0 {
-            sweep(simd, instructions, values, &Sweep { moving: &[], turns: 1, vectors: in_runs, advance: RUN });
+            sweep(
+                simd,
+                instructions,
+                values,
+                &Sweep { moving: &[], turns: 1, vectors: in_runs, advance: RUN, fetches: false },
+            );
         }
         if in_runs < vectors {
             simd.compile(
@@ -190,6 +195,9 @@ pub(super) unsafe fn sweep<S: Simd>(simd: S, instructions: &[Instruction], value
                     }
                     let mut first = 0;
                     while first < sweep.vectors {
+                        if sweep.fetches {
+                            sweep.moving.iter().for_each(|moving| moving.fetch(simd, turn + 1, first));
+                        }
                         run_on::<S, RUN>(simd, instructions, values, first);
                         first += sweep.advance;
                     }

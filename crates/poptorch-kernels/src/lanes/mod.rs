@@ -107,6 +107,8 @@ pub(crate) struct Machine<'a> {
     values: &'a mut [Values],
     /// For each argument, what its slot holds of a broadcast operand. The next chunk often needs the same.
     held: [Option<transfer::Repetition>; MAX_OPERANDS],
+    /// Whether operands are likely to come from memory, so that each row should prefetch the next.
+    pub(crate) fetches: bool,
 }
 
 impl<'a> Machine<'a> {
@@ -123,7 +125,7 @@ impl<'a> Machine<'a> {
             routine.sources.iter().enumerate().for_each(|(at, source)| table.add(at).write(source.values::<S>(slots)));
             std::slice::from_raw_parts_mut(table, routine.sources.len())
         };
-        Self { routine, slots, values, held: [None; MAX_OPERANDS] }
+        Self { routine, slots, values, held: [None; MAX_OPERANDS], fetches: false }
     }
 
     pub(crate) fn routine(&self) -> &'a Routine {

@@ -8,7 +8,7 @@ use poptorch_tensor::DType;
 
 use super::{CHUNK, Machine, Part, Plane, RUN, Values, arithmetic};
 use crate::nest::MAX_OPERANDS;
-use crate::simd::Simd;
+use crate::simd::{MAX_LANES, Simd};
 
 /// The pairs of vectors in a run.
 pub(crate) const PAIRS: usize = RUN / 2;
@@ -48,6 +48,8 @@ pub(super) struct Sweep<'a> {
     pub(super) turns: usize,
     pub(super) vectors: usize,
     pub(super) advance: usize,
+    /// Whether each run prefetches the one under it.
+    pub(super) fetches: bool,
 }
 
 /// A value that changes its place, or what its slot holds, from turn to turn.
@@ -58,6 +60,16 @@ pub(super) struct Moving {
 }
 
 impl Moving {
+    /// Starts to fetch the run that begins at a `vector` of a `turn`, which may lie past the operand.
+    #[inline(always)]
+    pub(super) fn fetch<S: Simd>(&self, simd: S, turn: usize, vector: usize) {
+        let Walk { start, step, hop, .. } = self.walk;
+        let run = Values { start: start.wrapping_offset(turn as isize * self.walk.turn), step, hop }.from(vector);
+        for number in (0..RUN).step_by(MAX_LANES / S::LANES) {
+            simd.prefetch(run.vector::<S>(number).addr());
+        }
+    }
+
     /// # Safety
     /// The turn lies in the operand. If that is repeated, its value is in a slot.
     #[inline(always)]
@@ -153,7 +165,8 @@ impl Machine<'_> {
         // SAFETY: so many entries were written; the rest is promised by the caller.
         unsafe {
             let moving = std::slice::from_raw_parts(moving.as_ptr().cast(), count);
-            let sweep = Sweep { moving, turns, vectors: columns / S::LANES, advance: RUN / height };
+            let sweep =
+                Sweep { moving, turns, vectors: columns / S::LANES, advance: RUN / height, fetches: self.fetches };
             arithmetic::sweep(simd, &routine.instructions, self.values, &sweep);
         }
         self.held[..routine.arguments.len()].fill(None);
