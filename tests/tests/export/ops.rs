@@ -128,6 +128,8 @@ const LAYERS: &[(&str, Layer)] = &[
     ("einsum", |g, x| g.einsum("bhid,bhjd->bij", &[x, x])),
     ("lstm", |g, x| recurrent(g, x, Recurrent::lstm().bidirectional().batch_first(), [2, 4])),
     ("gru", |g, x| recurrent(g, x, Recurrent::gru().backward(), [1, 3])),
+    ("lstm in PyTorch's order", |g, x| recurrent(g, x, Recurrent::lstm().pytorch_order(), [1, 4])),
+    ("gru in PyTorch's order", |g, x| recurrent(g, x, Recurrent::gru().pytorch_order(), [1, 3])),
     ("resize", |g, x| g.resize(x, [7, 9], Resize::new(Interpolation::Linear))),
     ("conv_transpose", |g, x| {
         let filters = g.w(&[4, 2, 3, 3]);

@@ -149,6 +149,8 @@ struct Recurrent {
     activations: Vec<Activation>,
     clip: Option<f64>,
     hidden_size: Option<usize>,
+    #[serde(default)]
+    pytorch_order: bool,
 }
 
 fn recurrent(op: &Applied) -> Option<Vec<Wire>> {
@@ -161,11 +163,22 @@ fn recurrent(op: &Applied) -> Option<Vec<Wire>> {
         return None;
     }
     let reordered = |x, order: &[usize]| if layer.batch_first { w.transpose(x, order.iter().copied()) } else { x };
-    let mut inputs = vec![reordered(x.wire, &[1, 0, 2]), input.wire, hidden.wire];
+    // ONNX has an order of its own for the gates, of which a bias holds two sets.
+    let gates = |x, sets: usize| {
+        let places: &[usize] = match layer.cell.as_str() {
+            "gru" | "gru_reset_first" if layer.pytorch_order => &[1, 0, 2],
+            "lstm" | "coupled_lstm" if layer.pytorch_order => &[0, 3, 1, 2],
+            _ => return x,
+        };
+        let places = (0..sets).flat_map(|set| places.iter().map(move |place| set * places.len() + place));
+        let rows = w.ints(places.flat_map(|place| place * hidden_size..(place + 1) * hidden_size));
+        w.node("Gather", &[x, rows]).int("axis", 1).one()
+    };
+    let mut inputs = vec![reordered(x.wire, &[1, 0, 2]), gates(input.wire, 1), gates(hidden.wire, 1)];
     inputs.resize(8, Wire::NONE);
     for (name, operand) in given.iter().zip(optional) {
         match name.as_str() {
-            "bias" => inputs[3] = operand.wire,
+            "bias" => inputs[3] = gates(operand.wire, 2),
             "lengths" => inputs[4] = w.cast(operand.wire, DType::I32),
             "hidden_state" => inputs[5] = reordered(operand.wire, &[1, 0, 2]),
             "cell_state" => inputs[6] = reordered(operand.wire, &[1, 0, 2]),

@@ -87,7 +87,7 @@ fn recurrent(call: &Call) -> PyResult<Recurrent> {
     let is_bidirectional = call.flag("bidirectional")?;
     let relu = Recurrent::plain().activations(&[Activation::Relu; 2][..1 + usize::from(is_bidirectional)]);
     let cells = [("tanh", Recurrent::plain()), ("relu", relu), ("gru", Recurrent::gru()), ("lstm", Recurrent::lstm())];
-    let layer = call.choice("cell", &cells)?;
+    let layer = call.choice("cell", &cells)?.pytorch_order();
     Ok(if is_bidirectional { layer.bidirectional() } else { layer })
 }
 

@@ -98,6 +98,7 @@ pub(super) struct Step<'a> {
     pub(super) activations: &'a [Activation],
     pub(super) clip: Option<f64>,
     pub(super) size: usize,
+    pub(super) pytorch_order: bool,
     /// The hidden state's weights, `[hidden, gates * hidden]`. Those of a candidate that is reset first are apart.
     pub(super) weights: Vec<TensorId>,
     /// The hidden state's bias, where it cannot be added to the input's.
@@ -132,7 +133,8 @@ impl Step<'_> {
         let (from_input, from_hidden) = (self.gates(g, input, 0..2)?, self.gates(g, product, 0..2)?);
         let sums = g.add(from_input, from_hidden)?;
         let both = self.activate(g, 0, sums)?;
-        let (update, reset) = (self.gates(g, both, 0..1)?, self.gates(g, both, 1..2)?);
+        let (first, second) = (self.gates(g, both, 0..1)?, self.gates(g, both, 1..2)?);
+        let (update, reset) = if self.pytorch_order { (second, first) } else { (first, second) };
         let remembered = if self.cell == Cell::Gru {
             let own = self.gates(g, product, 2..3)?;
             g.mul(reset, own)?
@@ -147,8 +149,9 @@ impl Step<'_> {
     }
 
     fn lstm(&self, g: &mut Composer, sums: TensorId, cell: TensorId) -> Result<Vec<TensorId>, GraphError> {
+        let places = if self.pytorch_order { [0, 3, 1, 2] } else { [0, 1, 2, 3] };
         let gate = |g: &mut Composer, at: usize, cell: TensorId| {
-            let mut sum = self.gates(g, sums, at..at + 1)?;
+            let mut sum = self.gates(g, sums, places[at]..places[at] + 1)?;
             if let Some(peepholes) = self.peepholes {
                 let seen = g.mul(peepholes[at], cell)?;
                 sum = g.add(sum, seen)?;
@@ -157,7 +160,7 @@ impl Step<'_> {
         };
         let input = gate(g, 0, cell)?;
         let forget = if self.cell == Cell::Lstm { gate(g, 2, cell)? } else { complement(g, input)? };
-        let candidate = self.gates(g, sums, 3..4)?;
+        let candidate = self.gates(g, sums, places[3]..places[3] + 1)?;
         let candidate = self.activate(g, 1, candidate)?;
         let cell = blend(g, [forget, cell], [input, candidate])?;
         let (output, shown) = (gate(g, 1, cell)?, self.activations[2].apply(g, cell)?);

@@ -96,6 +96,8 @@ pub struct Recurrent {
     activations: Vec<Activation>,
     clip: Option<f64>,
     hidden_size: Option<usize>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pytorch_order: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -174,9 +176,23 @@ impl Recurrent {
         Self { hidden_size: Some(size), ..self }
     }
 
+    /// Takes the gates of the weights and biases in PyTorch's order: input, forget, candidate and output for an LSTM,
+    /// and reset, update and candidate for a GRU. That spares each step a reordered copy of them.
+    pub fn pytorch_order(self) -> Self {
+        Self { pytorch_order: true, ..self }
+    }
+
     fn of(cell: Cell) -> Self {
         let direction = Direction::Forward;
-        Self { cell, direction, batch_first: false, activations: Vec::new(), clip: None, hidden_size: None }
+        Self {
+            cell,
+            direction,
+            batch_first: false,
+            activations: Vec::new(),
+            clip: None,
+            hidden_size: None,
+            pytorch_order: false,
+        }
     }
 }
 

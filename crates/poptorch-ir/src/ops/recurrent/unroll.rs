@@ -163,8 +163,9 @@ impl Sequence<'_> {
         direction: usize,
         activations: &'a [Activation],
     ) -> Result<(Step<'a>, TensorId), GraphError> {
-        let (&Recurrent { cell, clip, .. }, size) = (self.layer, self.size);
-        let mut step = Step { cell, activations, clip, size, weights: Vec::new(), bias: None, peepholes: None };
+        let (&Recurrent { cell, clip, pytorch_order, .. }, size) = (self.layer, self.size);
+        let mut step =
+            Step { cell, activations, clip, size, pytorch_order, weights: Vec::new(), bias: None, peepholes: None };
         let (of_input, of_hidden) = (part(g, self.weights[0], direction)?, part(g, self.weights[1], direction)?);
         let of_hidden = g.transpose(of_hidden, &[])?;
         step.weights = match cell {

@@ -13,8 +13,7 @@ from .products import linear
 from .table import known, rule
 from .value import Value, concat, constant, full, op, ops, where
 
-#: For each of the builder's gates, which of PyTorch's it is.
-_GATES = {"tanh": [0], "relu": [0], "gru": [1, 0, 2], "lstm": [0, 3, 1, 2]}
+_GATES = {"tanh": 1, "relu": 1, "gru": 3, "lstm": 4}
 
 #: One direction's parameters: the input's weight and the hidden state's, perhaps their biases, perhaps a projection.
 Parameters = Sequence[Value]
@@ -42,7 +41,7 @@ def _cell(cell: str, x: Value, state: Value | list[Value], *parameters: Any) -> 
     states = state if isinstance(state, list) else [state]
     dtype, (of_input, of_hidden, *biases) = common_type(x, *states, *parameters), parameters
     x, *states = (each.to(dtype) for each in (x, *states))
-    size = (x.shape[0], of_hidden.shape[0] // len(_GATES[cell]))
+    size = (x.shape[0], of_hidden.shape[0] // _GATES[cell])
     require(all(each.shape == size for each in states), f"Expected hidden size {size}, got {list(states[0].shape)}")
     states = _step(cell, linear(x, of_input, biases[0]), linear(states[0], of_hidden, biases[1]), states)
     return tuple(states) if cell == "lstm" else states[0]
@@ -54,12 +53,7 @@ def _stacked(parts: Sequence[Value]) -> Value:
 
 def _layer(cell: str, x: Value, states: list[Value], both: list[Parameters], lengths: Value | None) -> list[Value]:
     """One layer's output, `[steps, batch, directions * hidden]`, and its last states."""
-
-    def reordered(parameter: Value) -> Value:
-        gates = _gates(parameter, 0, len(_GATES[cell]))
-        return concat([gates[at] for at in _GATES[cell]], 0)
-
-    of_input, of_hidden, *biases = (_stacked([*map(reordered, each)]) for each in zip(*both, strict=True))
+    of_input, of_hidden, *biases = map(_stacked, zip(*both, strict=True))
     operands = of_input, of_hidden, concat(biases, 1) if biases else None, lengths, *states
     y, *last = ops("recurrent", x, *operands, cell=cell, bidirectional=len(both) == 2)
     return [y.movedim(1, 2).reshape([*x.shape[:2], y.shape[1] * y.shape[3]]), *last]
