@@ -1,6 +1,7 @@
 //! `poptorch train`.
 
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
@@ -60,7 +61,8 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     for group in (0..grouped.count).filter(|_| ranks.is_first()) {
         let weights = grouped.weights_of(group, &trainer.session().weights())?;
         if is_whole {
-            template.save(path_of(group, &args.save), weights.iter())?;
+            let data_file = trainer.session().options().initializers_file().map(|file| path_of(group, file));
+            template.clone().data_file(data_file.as_deref()).save(path_of(group, &args.save), weights.iter())?;
         }
         weight_files.iter().try_for_each(|path| dict.save(path_of(group, path), weights.iter()))?;
     }
@@ -115,7 +117,7 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
 
     let grouped = args.replica_groups.find(&model, options.replication_factor().saturating_mul(ranks.count()))?;
     if ranks.is_first() {
-        check_destinations(args, &model, &given, grouped.count)?;
+        check_destinations(args, &model, &given, grouped.count, options.initializers_file())?;
     }
 
     model.warn_of_training();
@@ -158,7 +160,13 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
 }
 
 /// Checks that each file can be written, and would destroy neither a source nor another result.
-fn check_destinations(args: &TrainArgs, model: &Model, given: &Given, groups: usize) -> Result<()> {
+fn check_destinations(
+    args: &TrainArgs,
+    model: &Model,
+    given: &Given,
+    groups: usize,
+    data_file: Option<&Path>,
+) -> Result<()> {
     let data = || given.paths.iter().map(AsRef::as_ref).chain(model.file.data_files());
     let (source, first_weights) = (Some(args.model.path.as_path()), args.model.weights.as_deref());
     // A model may replace the model, and weights the weights.
@@ -167,6 +175,8 @@ fn check_destinations(args: &TrainArgs, model: &Model, given: &Given, groups: us
         let kept = if is_safetensors(&args.save) { source } else { first_weights };
         files.push(("--save", path_of(group, &args.save), [kept, None]));
         files.extend(args.save_weights.iter().map(|path| ("--save-weights", path_of(group, path), [source, None])));
+        let data_file = data_file.map(|file| args.save.with_file_name("").join(path_of(group, file)));
+        files.extend(data_file.map(|path| ("saveInitializersToFile", path, [source, first_weights])));
     }
     for (flag, path) in [("--log", &args.log), ("--checkpoint", &args.checkpoint)] {
         files.extend(path.clone().map(|path| (flag, path, [source, first_weights])));

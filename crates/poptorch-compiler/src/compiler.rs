@@ -94,6 +94,7 @@ impl Compiler {
         }
         let policy = if self.options.strict_op_versions() { VersionPolicy::Strict } else { VersionPolicy::FallBack };
         self.graph.check_registry(policy)?;
+        crate::serialise::serialiser(&self.graph, &self.options).check(&self.graph)?;
         check_named_buffers(&self.graph, &self.options)?;
         let returns = Returns::new(&mut self.graph, self.anchors, self.modes)?;
         if let (None, Some((anchor, _))) = (&self.optimizer, returns.anchors.iter().find(|(_, kind)| kind.is_some())) {

@@ -47,6 +47,7 @@ mod ranks;
 mod replica_groups;
 mod report;
 mod segments;
+mod serialise;
 mod session;
 mod state;
 mod task;
@@ -72,7 +73,7 @@ pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
 };
-pub use poptorch_ir::{Combine, Order};
+pub use poptorch_ir::{Combine, Order, Serialisation, SerialisationMode};
 pub use poptorch_model::{Counts, Profile, SimError};
 pub use poptorch_optim::{
     Adam, AdamW, Attribute, Lamb, Optimizer, OptimizerError, OptimizerType, ParameterGroup, RmsProp, Sgd,
@@ -88,7 +89,7 @@ pub use poptorch_program::ipu::TileProgram;
 pub use poptorch_tensor::{
     DType, Element, Scalar, Shape, Tensor, TensorError, TensorType, TensorView, TensorViewMut, bf16, f16,
 };
-pub use random::RandomState;
+pub use random::{RandomState, formulas};
 pub use replica_groups::ReplicaGroups;
 pub use report::{Evaluation, OpProfile, Prepared};
 pub use session::Session;

@@ -4,7 +4,7 @@ use poptorch_ir::{Role, State};
 use poptorch_optim::{AutomaticLossScaling, TrackedGradients};
 
 use crate::state::Store;
-use crate::{Error, Graph, Optimizer, OptionError, Options, Session, Tensor, Weights};
+use crate::{Error, Graph, Optimizer, Options, Session, Tensor, Weights};
 
 impl Session {
     /// The optimizer, with the values that the next step will use.
@@ -59,13 +59,12 @@ pub(crate) fn configure(mut optimizer: Optimizer, model: &Graph, options: &Optio
         settings.tracked = match options.tracked_gradients() {
             poptorch_options::TrackedGradients::All => TrackedGradients::All,
             poptorch_options::TrackedGradients::ConvAndMatmul => TrackedGradients::Products,
-            _ => {
-                let key = "automaticLossScalingSettings.gradientTensorTrackingMethod";
-                return Err(
-                    OptionError::NotYetAvailable { key, value: "GradientsOfUserSpecifiedTensors".into() }.into()
-                );
-            }
+            _ => TrackedGradients::Named,
         };
+        for name in options.tracked_tensors() {
+            // A training step need not have the outputs, so an output goes by its tensor's own name.
+            settings.tensors.push(model.name(model.tensor(name)?).unwrap_or(name).into());
+        }
         optimizer = optimizer.with_automatic_loss_scaling(settings);
     } else if options.is_set("automaticLossScalingSettings.enabled")? {
         optimizer = optimizer.without_automatic_loss_scaling();

@@ -83,8 +83,23 @@ impl From<RandomState> for Randomness {
     }
 }
 
+/// The formulas that `options` ask for. A session applies them itself, but a builder that
+/// [specialises](crate::Builder::specialising) has to be [given](crate::Builder::set_formulas) them.
+pub fn formulas(options: &Options) -> poptorch_ir::Formulas {
+    let mut formulas = poptorch_ir::Formulas::default();
+    formulas.unshifted_softmax = options.non_stable_softmax();
+    formulas.one_pass_variance = !options.stable_norm();
+    formulas.strided_groups = options.strided_channel_grouping();
+    formulas.narrow_lstm_partials = options.lstm_partials() == crate::PartialsType::Half;
+    formulas.lstm_memory_proportion = options.lstm_memory_proportion();
+    formulas
+}
+
 pub(crate) fn precision(options: &Options) -> Precision {
-    let mut precision = Precision::default();
+    let mut precision = Precision::default().with_formulas(formulas(options));
+    if options.narrow_integers() {
+        precision = precision.with_narrow_integers();
+    }
     if options.matmul_partials() == crate::PartialsType::Half {
         precision = precision.with_narrow_matmul_partials();
     }

@@ -106,6 +106,7 @@ impl Task {
         }
         let pipeline = if options.fusion() == Fusion::Disabled { pipeline.without_fusion() } else { pipeline };
         let pipeline = pipeline.with_precision(crate::random::precision(options));
+        let pipeline = pipeline.with_serialiser(crate::serialise::serialiser(&graph, options));
 
         let is_needed = graph.ancestors(graph.results());
         let (needed, spare): (Vec<_>, Vec<_>) =

@@ -18,15 +18,21 @@ pub(crate) struct Emitter<'a> {
     origin: Option<Arc<Origin>>,
     /// The operand that was found not to be a constant, if one was.
     pub(crate) unknown: std::cell::Cell<Option<TensorId>>,
+    /// The 16-bit type from which the op's operands have been widened, if they have.
+    pub(crate) widened_from: Option<DType>,
 }
 
 impl<'a> Emitter<'a> {
     pub(crate) fn new(graph: &'a mut Graph, origin: Option<Arc<Origin>>) -> Self {
-        Self { graph, origin, unknown: None.into() }
+        Self { graph, origin, unknown: None.into(), widened_from: None }
     }
 
     pub(crate) fn registry(&self) -> &Registry {
         &self.graph.registry
+    }
+
+    pub(crate) fn formulas(&self) -> crate::Formulas {
+        self.graph.formulas
     }
 
     pub(crate) fn ty(&self, tensor: TensorId) -> &TensorType {
@@ -141,6 +147,16 @@ impl<'a> Emitter<'a> {
         let total = self.reduce(Reduction::Sum, axes, inputs, |args| f(args).cast(counting_type(dtype)))?;
         let count: f64 = axes.iter().map(|&axis| shape[axis] as f64).product();
         self.map([total], |[total]| (total / count).cast(dtype))
+    }
+
+    /// The variance of `x` about its `mean`. The reduced axes stay, with size 1.
+    pub(crate) fn variance(&mut self, axes: &[usize], x: TensorId, mean: TensorId) -> Emitted {
+        if !self.formulas().one_pass_variance {
+            // A second pass, because the mean of squares less the squared mean cancels badly.
+            return self.mean(axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean));
+        }
+        let squares = self.mean(axes, [x], |[x]| &x * &x)?;
+        self.map([squares, mean], |[squares, mean]| (squares - &mean * &mean).max(0.0))
     }
 
     /// `x` divided by a number of elements.

@@ -55,6 +55,7 @@ pub struct Graph {
     pub(crate) is_for_training: bool,
     /// Whether axes of one name may differ in size.
     pub(crate) has_loose_dimensions: bool,
+    pub(crate) formulas: crate::Formulas,
 }
 
 impl Graph {
@@ -188,8 +189,8 @@ impl Graph {
 
     /// An empty graph with this one's registry and settings.
     pub(crate) fn successor(&self) -> Self {
-        let Self { is_for_training, has_loose_dimensions, .. } = *self;
-        Self { registry: self.registry.clone(), is_for_training, has_loose_dimensions, ..Self::default() }
+        let Self { is_for_training, has_loose_dimensions, formulas, .. } = *self;
+        Self { registry: self.registry.clone(), is_for_training, has_loose_dimensions, formulas, ..Self::default() }
     }
 
     /// Drops the outputs whose names `keep` refuses.

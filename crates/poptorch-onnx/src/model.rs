@@ -94,7 +94,7 @@ impl OnnxModel {
         path: impl AsRef<Path>,
         weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<(), OnnxError> {
-        save::save(self.proto.clone(), path.as_ref(), weights)
+        save::save(self.proto.clone(), path.as_ref(), None, weights)
     }
 
     /// Replaces its weights and buffers by those of a `.safetensors` file, converted to its own float types. Returns a

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Component, Path};
 
-use poptorch_data::{check_writable, write_atomically};
+use poptorch_data::{DataError, check_writable, write_atomically};
 use poptorch_tensor::{DType, Scalar, Tensor};
 use prost::Message;
 use prost::encoding::{self, WireType, message};
@@ -19,7 +19,7 @@ use crate::stored::little_endian;
 use crate::widen::is_narrow;
 
 /// The largest message that other protobuf readers accept.
-pub(crate) const PROTOBUF_LIMIT: usize = i32::MAX as usize;
+const PROTOBUF_LIMIT: usize = i32::MAX as usize;
 
 /// Smaller tensors stay in the model, where shape inference can read them.
 const SMALLEST_EXTERNAL: usize = 1024;
@@ -30,11 +30,41 @@ const PAGE: usize = 4096;
 pub(crate) fn save<'a>(
     mut model: Lossless<ModelProto>,
     path: &Path,
+    data_file: Option<&Path>,
     weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> Result<(), OnnxError> {
     replace_weights(model.main_mut(), weights).map_err(|problem| OnnxError::saving(path, problem))?;
     leave_training_mode(model.main_mut());
-    write(model, path, PROTOBUF_LIMIT)
+    write_to(model, path, data_file)
+}
+
+/// Writes the model, with its tensors in `data_file` if that is given.
+pub(crate) fn write_to(
+    mut model: Lossless<ModelProto>,
+    path: &Path,
+    data_file: Option<&Path>,
+) -> Result<(), OnnxError> {
+    let Some(data_file) = data_file else { return write(model, path, PROTOBUF_LIMIT) };
+    let location = location_of(data_file, path).map_err(|problem| OnnxError::saving(path, problem))?;
+    let data = path.with_file_name(&location);
+    check_writable(&data)?;
+    let parts = move_out(&mut model, &location).map_err(|problem| OnnxError::saving(path, problem))?;
+    // The data may replace that of an older model, so it does only once the new model is written but for its rename.
+    Ok(write_atomically(path, |file| {
+        encode(model, file).and_then(|()| file.flush())?;
+        write_data(&data, &parts).map_err(io::Error::other)
+    })?)
+}
+
+/// `data_file`, which is absolute or counts from the `model`'s folder, as the model names it.
+fn location_of(data_file: &Path, model: &Path) -> Result<String> {
+    let folder = std::path::absolute(model).map_err(ModelProblem::Io)?.with_file_name("");
+    let relative = data_file.strip_prefix(folder).unwrap_or(data_file);
+    let parts = relative.components().filter(|part| *part != Component::CurDir);
+    let names = parts.map(|part| if let Component::Normal(name) = part { name.to_str() } else { None });
+    let location = names.collect::<Option<Vec<_>>>().map(|names| names.join("/"));
+    let is_apart = |location: &String| !location.is_empty() && model.file_name() != Some(location.as_ref());
+    location.filter(is_apart).ok_or_else(|| ModelProblem::DataDestination { file: data_file.into() })
 }
 
 fn replace_weights<'a>(graph: &mut GraphProto, weights: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<()> {
@@ -84,8 +114,16 @@ pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) 
     }
     check_writable(path)?;
     let location = unused_data_name(path);
+    let parts = move_out(&mut model, &location).map_err(|problem| OnnxError::saving(path, problem))?;
+    let data = path.with_file_name(location);
+    write_data(&data, &parts)?;
+    Ok(write_model(model).inspect_err(|_| drop(fs::remove_file(&data)))?)
+}
+
+/// Makes the model look for its tensors at `location`. Returns them, each with the padding that goes before it.
+fn move_out(model: &mut Lossless<ModelProto>, location: &str) -> Result<Vec<(usize, TensorProto)>> {
     let (mut parts, mut end) = (Vec::new(), 0_usize);
-    let moved = model.visit_tensors(&mut |tensor| {
+    model.visit_tensors(&mut |tensor| {
         tensor.hold_typed_data();
         let length = raw(tensor).len();
         if length >= SMALLEST_EXTERNAL {
@@ -93,19 +131,20 @@ pub(crate) fn write(mut model: Lossless<ModelProto>, path: &Path, limit: usize) 
             parts.push((start - end, tensor.clone()));
             end = start + length;
             tensor.clear_data();
-            tensor.external_data = vec![entry("location", &location), entry("offset", start), entry("length", length)];
+            tensor.external_data = vec![entry("location", location), entry("offset", start), entry("length", length)];
             tensor.data_location = Some(EXTERNAL);
         }
         Ok(())
-    });
-    moved.map_err(|problem| OnnxError::saving(path, problem))?;
-    let data = path.with_file_name(location);
-    write_atomically(&data, |file| {
+    })?;
+    Ok(parts)
+}
+
+fn write_data(path: &Path, parts: &[(usize, TensorProto)]) -> Result<(), DataError> {
+    write_atomically(path, |file| {
         parts.iter().try_for_each(|(gap, tensor)| {
             file.write_all(&[0; PAGE][..*gap]).and_then(|()| file.write_all(&raw(tensor)))
         })
-    })?;
-    Ok(write_model(model).inspect_err(|_| drop(fs::remove_file(&data)))?)
+    })
 }
 
 fn raw(tensor: &TensorProto) -> Cow<'_, [u8]> {

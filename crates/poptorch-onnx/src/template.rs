@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use poptorch_tensor::Tensor;
 
@@ -15,6 +15,7 @@ use crate::save;
 pub struct ModelTemplate {
     proto: Lossless<ModelProto>,
     lacking: Vec<String>,
+    data_file: Option<PathBuf>,
 }
 
 impl ModelTemplate {
@@ -24,7 +25,13 @@ impl ModelTemplate {
             tensor.clear_data();
             tensor.name().to_owned()
         });
-        Self { lacking: lacking.collect(), proto }
+        Self { lacking: lacking.collect(), proto, data_file: None }
+    }
+
+    /// As [`Export::data_file`](crate::Export::data_file).
+    #[must_use]
+    pub fn data_file(self, file: Option<&Path>) -> Self {
+        Self { data_file: file.map(Into::into), ..self }
     }
 
     /// As [`OnnxModel::save`](crate::OnnxModel::save), except that `weights` must hold all that the template lacks.
@@ -37,7 +44,7 @@ impl ModelTemplate {
         let given: HashSet<_> = weights.iter().map(|&(name, _)| name).collect();
         match self.lacking.iter().find(|name| !given.contains(name.as_str())) {
             Some(name) => Err(OnnxError::saving(path.as_ref(), ModelProblem::MissingWeight { name: name.clone() })),
-            None => save::save(self.proto.clone(), path.as_ref(), weights),
+            None => save::save(self.proto.clone(), path.as_ref(), self.data_file.as_deref(), weights),
         }
     }
 }

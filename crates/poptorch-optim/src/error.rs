@@ -33,6 +33,11 @@ pub enum OptimizerError {
     NotTrainable { tensor: String },
     #[error("the gradient of {weight} is {gradient}; it must have the weight's type and shape")]
     Gradient { weight: String, gradient: String },
+    #[error(
+        "loss scaling has {count} names in `toTrackTensors`; it needs some if `gradientTensorTrackingMethod` is \
+         GradientsOfUserSpecifiedTensors, and takes none otherwise"
+    )]
+    TrackedTensors { count: usize },
     #[error(transparent)]
     Graph(#[from] GraphError),
 }

@@ -36,6 +36,8 @@ pub struct AutomaticLossScaling {
     pub update_period: u64,
     /// The gradients that are looked at; by default all.
     pub tracked: TrackedGradients,
+    /// The names of the tensors for [`TrackedGradients::Named`].
+    pub tensors: Vec<String>,
 }
 
 /// The gradients by which [`AutomaticLossScaling`] judges the scale.
@@ -46,11 +48,13 @@ pub enum TrackedGradients {
     All,
     /// Those of the operands of convolutions and matrix products.
     Products,
+    /// Those of the [`tensors`](AutomaticLossScaling::tensors) that are named.
+    Named,
 }
 
 impl Default for AutomaticLossScaling {
     fn default() -> Self {
-        Self { bin_edge: 0.125, threshold: 1e-7, update_period: 1, tracked: TrackedGradients::All }
+        Self { bin_edge: 0.125, threshold: 1e-7, update_period: 1, tracked: TrackedGradients::All, tensors: Vec::new() }
     }
 }
 
@@ -59,6 +63,9 @@ impl AutomaticLossScaling {
     pub const COUNTS: [&str; 2] = [ABOVE, SEEN];
 
     pub(crate) fn check(&self) -> Result<(), OptimizerError> {
+        if (self.tracked == TrackedGradients::Named) == self.tensors.is_empty() {
+            return Err(OptimizerError::TrackedTensors { count: self.tensors.len() });
+        }
         let rows = [
             ("binEdgeLocation", self.bin_edge, 0.0..=1.0, "from 0 to 1"),
             ("thresholdUpperCountProportion", self.threshold, 0.0..=1.0, "from 0 to 1"),
@@ -217,6 +224,11 @@ impl LossScale<'_> {
     /// The gradients that [`track`](Self::track) wants to see, if the scale adapts.
     pub fn tracked(&self) -> Option<TrackedGradients> {
         self.optimizer.automatic.as_ref().map(|settings| settings.tracked)
+    }
+
+    /// The names of the tensors whose gradients those are, if they are [named](TrackedGradients::Named).
+    pub fn tracked_names(&self) -> &[String] {
+        self.optimizer.automatic.as_ref().map_or(&[], |settings| &settings.tensors)
     }
 
     /// Adds the elements of `gradients` to the counts by which the scale adapts, if it does.

@@ -35,6 +35,7 @@ impl Optimizer {
             ("max_grad_norm", max_grad_norm.is_finite().then(|| max_grad_norm.to_string())),
             ("variant", is_tensorflow.then(|| "TensorFlow".into())),
             ("loss scale type", has_f32_loss_scale.then(|| "f32".into())),
+            ("tracked tensors", automatic.as_ref().filter(|a| !a.tensors.is_empty()).map(|a| a.tensors.join(", "))),
             (
                 "automatic loss scaling",
                 automatic

@@ -14,6 +14,8 @@ pub(crate) enum Domain {
     /// Words, in any letter case.
     Word(&'static [&'static str]),
     Text,
+    /// Text that a function accepts, in the form that is described.
+    Checked(fn(&str) -> bool, &'static str),
     /// The name of a kind of IPU, its number, or `ipu:FILE`.
     IpuVersion,
     List(&'static Domain),
@@ -37,7 +39,7 @@ impl Domain {
             Self::Flag => Kind::Bool,
             Self::Whole(..) | Self::Choice(..) => Kind::Integer,
             Self::Real(..) => Kind::Float,
-            Self::Word(_) | Self::Text | Self::IpuVersion => Kind::String,
+            Self::Word(_) | Self::Text | Self::Checked(..) | Self::IpuVersion => Kind::String,
             Self::List(_) | Self::Set(_) => Kind::List,
             Self::Map(..) | Self::PerIpu(_) | Self::Fields(_) => Kind::Map,
         }
@@ -54,7 +56,7 @@ impl Domain {
             Self::Real(..) => Value::Real(text.parse().ok()?),
             Self::Choice(first, names) => position(names).map(|at| Value::Whole(first + at as u64)).or_else(whole)?,
             Self::Word(words) => Value::Text(words[position(words)?].into()),
-            Self::Text => Value::Text(text.into()),
+            Self::Text | Self::Checked(..) => Value::Text(text.into()),
             Self::IpuVersion => {
                 let named = IPU_NAMES.parse(text).or_else(|| IPU_NAMES.parse(&format!("ipu{text}")));
                 named.unwrap_or_else(|| Value::Text(text.into()))
@@ -116,6 +118,7 @@ impl Domain {
             (Self::Whole(least, most), Value::Whole(number)) => (least..=most).contains(number),
             (Self::Real(least, most), Value::Real(number)) => (least..=most).contains(number),
             (Self::Choice(first, names), Value::Whole(number)) => (first..first + names.len() as u64).contains(number),
+            (Self::Checked(admits, _), Value::Text(text)) => admits(text),
             (Self::Word(words), Value::Text(text)) => words.contains(&text.as_str()),
             (Self::IpuVersion, Value::Text(text)) => {
                 IPU_NAMES.admits(value) || text.strip_prefix("ipu:").is_some_and(|file| !file.is_empty())
@@ -155,6 +158,7 @@ impl Domain {
             }
             Self::Word(words) => format!("one of {}", words.join(", ")),
             Self::Text => "text".into(),
+            Self::Checked(_, form) => form.into(),
             Self::IpuVersion => "one of ipu1 (1), ipu2 (2), ipu21 (21), bow, ipu:FILE".into(),
             Self::List(items) | Self::Set(items) => format!("a list, each item {}", items.describe()),
             Self::Map(names, values) => format!("NAME=VALUE entries: {} = {}", names.describe(), values.describe()),

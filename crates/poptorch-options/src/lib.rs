@@ -39,6 +39,7 @@ mod value;
 pub use error::OptionError;
 pub use key::{Key, Kind, Status};
 pub use options::Options;
+pub use typed::MatmulPieces;
 pub use typed::{
     ConnectionType, DeviceKind, DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy,
     OutputMode, PartialsType, PatternsLevel, ProductPrecision, Reduction, SyncPattern, SyntheticData, TensorClass,

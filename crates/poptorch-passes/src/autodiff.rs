@@ -52,6 +52,7 @@ pub(crate) fn differentiate(
         let builder = rewriter.builder_for(graph.producer(*tensor));
         returned.push((anchor.clone(), scaling.remove(builder, *tensor, gradient.ok_or_else(none)?)?));
     }
+    scaling.track_named(rewriter.graph(), &gradients)?;
     scaling.end(rewriter.builder_for(graph.producer(loss)))?;
 
     let weights = graph.states().filter(|(_, state)| state.role == Role::Weight);

@@ -33,6 +33,15 @@ pub enum PassError {
          weights less often; read the session's weights after the step"
     )]
     UpdatedWhileAccumulating { anchor: String },
+    #[error(
+        "`batchSerializationSettings.factor` is {factor}, which does not divide the micro-batch of {batch} in input \
+         `{input}`; choose a divisor of {batch}, or a batch size that is a multiple of {factor}"
+    )]
+    BatchSlices { input: String, batch: usize, factor: usize },
+    #[error(
+        "loss scaling is to track the gradient of `{name}`, which has none; name a float between a weight and the loss"
+    )]
+    Untracked { name: String },
     #[error("{op} fails on its constant operands: {problem}")]
     Fold { op: String, problem: Box<PrimitiveError> },
     #[error("after the pass `{pass}`, {problem}")]

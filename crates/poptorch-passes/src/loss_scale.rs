@@ -47,6 +47,7 @@ impl<'a> Scaling<'a> {
         let name = self.forward.node(node).kind().name();
         let is_tracked = match scale.tracked() {
             Some(TrackedGradients::Products) => matches!(name, "matmul" | "gemm") || name.contains("conv"),
+            Some(TrackedGradients::Named) => false,
             tracked => tracked.is_some(),
         };
         let (graph, stored) = (builder.graph(), storage(builder.graph(), gradient));
@@ -54,6 +55,15 @@ impl<'a> Scaling<'a> {
             self.tracked.push(stored);
         }
         Ok(gradient)
+    }
+
+    /// Tracks the tensors that the optimizer names, given the finished `gradients` of the forward graph's in `graph`.
+    pub(crate) fn track_named(&mut self, graph: &Graph, gradients: &[Option<TensorId>]) -> Result<(), PassError> {
+        for name in self.scale.iter().flat_map(LossScale::tracked_names) {
+            let gradient = self.forward.tensor(name).ok().and_then(|tensor| gradients[tensor.index()]);
+            self.tracked.push(storage(graph, gradient.ok_or_else(|| PassError::Untracked { name: name.clone() })?));
+        }
+        Ok(())
     }
 
     /// `gradient`, which is that of the forward graph's `tensor`, as it would be with no scale.

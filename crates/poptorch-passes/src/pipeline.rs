@@ -22,7 +22,7 @@ use crate::schedule::schedule;
 use crate::sums::merge_sums;
 use crate::views::simplify_views;
 use crate::watch::{Stage, Watcher};
-use crate::{Accumulation, Anchored, PassError};
+use crate::{Accumulation, Anchored, PassError, Serialiser};
 
 /// Turns a model into the step that is run for one set of input shapes.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,7 @@ pub struct Pipeline {
     keeps_updates: bool,
     fuses: bool,
     precision: Precision,
+    serialiser: Serialiser,
     watcher: Watcher,
     anchors: Vec<(String, Anchored)>,
 }
@@ -48,8 +49,8 @@ macro_rules! pass {
 impl Pipeline {
     /// For a step that gives the graph's outputs, and its loss if it has one, and changes no state.
     pub fn inference() -> Self {
-        let (precision, watcher) = Default::default();
-        Self { optimizer: None, keeps_updates: false, fuses: true, precision, watcher, anchors: Vec::new() }
+        let (precision, serialiser, watcher) = Default::default();
+        Self { optimizer: None, keeps_updates: false, fuses: true, precision, serialiser, watcher, anchors: Vec::new() }
     }
 
     /// As [`inference`](Self::inference), but the step makes the updates that the graph itself gives its state.
@@ -72,6 +73,11 @@ impl Pipeline {
         Self { precision, ..self }
     }
 
+    /// Sets what the step makes in pieces.
+    pub fn with_serialiser(self, serialiser: Serialiser) -> Self {
+        Self { serialiser, ..self }
+    }
+
     /// Makes a training step return, as its `output`, what is `anchored` on that output's tensor.
     pub fn with_anchor(mut self, output: impl Into<String>, anchored: Anchored) -> Self {
         self.anchors.push((output.into(), anchored));
@@ -92,7 +98,12 @@ impl Pipeline {
 
     /// For a graph inside one of the step's loops or conditionals: inference, fused and rounded as the step is.
     pub fn for_body(&self) -> Self {
-        Self { fuses: self.fuses, precision: self.precision, ..Self::inference() }
+        Self {
+            fuses: self.fuses,
+            precision: self.precision,
+            serialiser: self.serialiser.for_body(),
+            ..Self::inference()
+        }
     }
 
     /// The step for `inputs` of the given types: only inputs, state, constants and primitives, every tensor typed, in
@@ -145,6 +156,7 @@ impl Pipeline {
     /// The result, specialised or not, can take the model's place in [`run`](Self::run).
     pub fn forward(&self, model: &Graph) -> Result<Graph, PassError> {
         let mut graph = model.clone();
+        graph.set_formulas(self.precision.formulas);
         if self.optimizer.is_none() {
             if !self.keeps_updates {
                 graph.clear_updates();
@@ -158,6 +170,7 @@ impl Pipeline {
     /// The forward pass of `model` for `inputs`, computing no more than its results need.
     fn specialised(&self, model: &Graph, inputs: &[(&str, TensorType)]) -> Result<Graph, PassError> {
         let graph = pass!("specialise", specialise(&self.forward(model)?, model, inputs));
+        let graph = self.serialiser.mark(graph)?;
         let narrowed = tracing::debug_span!("narrow").in_scope(|| self.fuses.then(|| graph.narrowed())).transpose()?;
         narrowed.flatten().map_or(Ok(graph), |narrowed| verified("narrow", narrowed))
     }
@@ -194,6 +207,9 @@ impl Pipeline {
             graph = pass!("sink_reshapes", sink_reshapes(&graph));
             graph = tidy(&graph)?;
             graph = pass!("recompute", recompute(graph));
+        }
+        graph = pass!("serialise", self.serialiser.run(graph));
+        if self.fuses {
             graph = pass!("fuse", fuse(&graph));
         }
         graph = pass!("defer_updates", defer_updates(&graph));

@@ -1,22 +1,25 @@
 //! Where random numbers, 16-bit floats and floating-point checks enter the list of passes.
 
-use poptorch_ir::{Graph, GraphError};
+use poptorch_ir::{Formulas, Graph, GraphError};
 use poptorch_primitive::Product;
 
 use crate::dead::remove_dead;
 use crate::float_checks::{check_floats, label_gradients, label_ops};
+use crate::integers::narrow_integers;
 use crate::partials::expand_with_narrow_partials;
 use crate::stochastic::round_stochastically;
 use crate::widen::{has_narrow_floats, widen};
 
 /// How a step rounds, and whether it watches its floats. By default it rounds to nearest and does not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Precision {
     rounds_stochastically: bool,
     checks_floats: bool,
     narrows_matmul_partials: bool,
     narrows_convolution_partials: bool,
+    narrows_integers: bool,
+    pub(crate) formulas: Formulas,
 }
 
 impl Precision {
@@ -38,6 +41,16 @@ impl Precision {
     /// Keeps the running sums of convolutions of 16-bit floats, and of their gradients, in 16 bits.
     pub fn with_narrow_convolution_partials(self) -> Self {
         Self { narrows_convolution_partials: true, ..self }
+    }
+
+    /// Stores 64-bit integers in 32 bits, and stops the step at one that does not fit.
+    pub fn with_narrow_integers(self) -> Self {
+        Self { narrows_integers: true, ..self }
+    }
+
+    /// Computes the ops by these `formulas`.
+    pub fn with_formulas(self, formulas: Formulas) -> Self {
+        Self { formulas, ..self }
     }
 
     /// Readies a graph of ops to be differentiated.
@@ -68,7 +81,10 @@ impl Precision {
     }
 
     /// Adds the rounding to a graph of primitives whose common work has been merged.
-    pub(crate) fn round(self, graph: Graph) -> Result<Graph, GraphError> {
+    pub(crate) fn round(self, mut graph: Graph) -> Result<Graph, GraphError> {
+        if self.narrows_integers {
+            graph = narrow_integers(&graph)?;
+        }
         let applies = self.rounds_stochastically && has_narrow_floats(&graph);
         if applies { remove_dead(&round_stochastically(&graph)?) } else { Ok(graph) }
     }

@@ -128,7 +128,7 @@ fn is_thin(contraction: &Contraction, left: &[usize], product: &[usize]) -> bool
     let (&[rows, depth], &[_, columns]) = (left, product) else { return false };
     let is_bare =
         contraction.product == Product::Matmul && contraction.partials.is_none() && contraction.epilogue.is_identity();
-    is_bare && depth.saturating_mul(rows + columns) < rows * columns / 2
+    is_bare && contraction.serial.is_none() && depth.saturating_mul(rows + columns) < rows * columns / 2
 }
 
 fn are_apart(place: &[Span], other: &[Span]) -> bool {

@@ -1,6 +1,7 @@
 //! Simplifying views.
 
 use poptorch_ir::{Builder, Graph, GraphError, Rewriter, TensorId};
+use poptorch_primitive::SerialisationMode::{InputChannels, OutputChannels};
 use poptorch_primitive::{Contraction, Primitive, Product, Span, View};
 
 use crate::query::{made_by, ty, use_counts, view_chain, view_of};
@@ -62,8 +63,11 @@ fn transposed_product(graph: &Graph, view: &View, x: TensorId) -> Option<(Contra
     };
     let batch = order.len() - 2;
     let swaps = order.iter().copied().eq((0..batch).chain([batch + 1, batch]));
-    (swaps && contraction.product == Product::Matmul && contraction.epilogue.is_identity())
-        .then(|| (contraction.clone(), [a, b]))
+    (swaps && contraction.product == Product::Matmul && contraction.epilogue.is_identity()).then(|| {
+        let mut transposed = contraction.clone();
+        transposed.serial = contraction.serial.map(|serial| serial.swapped(InputChannels, OutputChannels));
+        (transposed, [a, b])
+    })
 }
 
 #[cfg(test)]

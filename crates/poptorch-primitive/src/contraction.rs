@@ -8,7 +8,7 @@ use crate::error::{check_rank, check_same_type, check_shape};
 use crate::expr::{Values, add, check_number, multiply};
 use crate::map::check_args;
 use crate::region::{joined, moved};
-use crate::{Axis, Conv, Elements, Expr, Fault, PrimitiveError, Region};
+use crate::{Axis, Conv, Elements, Expr, Fault, PrimitiveError, Region, Serial};
 
 /// A product of the first two inputs, passed through an expression with the other inputs before it is stored.
 ///
@@ -25,6 +25,9 @@ pub struct Contraction {
     /// and at its end. A convolution's terms may be taken in any order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partials: Option<DType>,
+    /// The pieces in which the passes are to make a matrix product.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serial: Option<Serial>,
 }
 
 /// The kinds of [`Contraction`].
@@ -48,7 +51,7 @@ impl Contraction {
 
     /// A product followed by `epilogue`.
     pub fn new(product: Product, epilogue: Expr) -> Self {
-        Self { product, epilogue, partials: None }
+        Self { product, epilogue, partials: None, serial: None }
     }
 
     /// The same sums, followed by another epilogue.

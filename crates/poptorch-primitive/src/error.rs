@@ -50,6 +50,8 @@ pub enum Fault {
          scale the values down, keep divisors away from zero, or use a wider type"
     )]
     Infinity,
+    #[error("the integer {value} does not fit in 32 bits; turn `enableSupportedDataTypeCasting` off to keep all 64")]
+    Overflow { value: i128 },
 }
 
 pub(crate) fn invalid(attribute: &'static str, problem: impl Into<String>) -> PrimitiveError {

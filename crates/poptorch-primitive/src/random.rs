@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::computation::Rules;
 use crate::error::{check_same_type, check_shape, exactly};
-use crate::{Elements, Fault, PrimitiveError, Region};
+use crate::{Elements, Fault, PrimitiveError, Region, Runs};
 
 /// Fills an `f32` tensor with random numbers. Its one input, a `u64[2]`, holds the seed and the step's number.
+///
+/// A piece of a larger tensor draws the numbers that it has there: its input goes on with the [`Runs`] of each cut.
 ///
 /// The generator is Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"). It has no state of
 /// its own, so an element's value does not depend on how the work is cut or the tensor is laid out.
@@ -83,24 +85,27 @@ impl Rules for Random {
     fn infer(&self, inputs: &[TensorType]) -> Result<Vec<TensorType>, PrimitiveError> {
         let [state] = exactly(inputs)?;
         check_same_type(state.dtype, DType::U64)?;
-        check_shape("the seed and the step", &state.shape, &[2])?;
+        let cuts = state.shape.elements().saturating_sub(2) / 3;
+        check_shape("the seed and the step", &state.shape, &[2 + 3 * cuts])?;
         Ok(vec![TensorType::new(DType::F32, &self.shape)])
     }
 
-    fn region(&self, _: &[TensorType], operand: usize, block: &Region) -> Region {
-        if operand == 0 { Region::whole(&[2]) } else { block.clone() }
+    fn region(&self, operands: &[TensorType], operand: usize, block: &Region) -> Region {
+        if operand == 0 { Region::whole(&operands[0].shape) } else { block.clone() }
     }
 
-    fn loops(&self, _: &[TensorType], block: &Region, data: &mut dyn Elements) -> Result<(), Fault> {
-        let [seed, step] = [0, 1].map(|at| data.read(0, &[at]).to_i128() as u64);
-        let draws = self.draws(seed, step);
+    fn loops(&self, operands: &[TensorType], block: &Region, data: &mut dyn Elements) -> Result<(), Fault> {
+        let words: Vec<_> = (0..operands[0].shape[0]).map(|at| data.read(0, &[at]).to_i128() as u64).collect();
+        let draws = self.draws(words[0], words[1]);
+        let cuts = || words[2..].rchunks(3).map(|cut| Runs::new(cut[0], cut[1], cut[2]));
         block.for_each(|index| {
             let position = index.iter().zip(self.shape.iter()).fold(0, |outer, (at, size)| outer * size + at);
+            let (position, _) = Runs::locate(cuts(), position as u64);
             let group = match self.distribution {
-                Distribution::Uniform => draws.uniform(position as u64 / 4),
-                Distribution::Normal => draws.normal(position as u64 / 4),
+                Distribution::Uniform => draws.uniform(position / 4),
+                Distribution::Normal => draws.normal(position / 4),
             };
-            data.write(1, index, f64::from(group[position % 4]).into());
+            data.write(1, index, f64::from(group[position as usize % 4]).into());
         });
         Ok(())
     }

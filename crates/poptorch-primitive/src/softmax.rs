@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::computation::Rules;
 use crate::error::{check_axis, check_float, check_integer, check_rank, check_shape, exactly};
 use crate::region::moved;
-use crate::{Axis, Elements, Fault, PrimitiveError, Region};
+use crate::{Axis, Elements, Fault, PrimitiveError, Region, Runs};
 
 /// What a [`Softmax`] gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -87,12 +87,15 @@ pub struct CrossEntropy {
     pub scores: Scores,
     /// Rows with this label give zeros.
     pub ignored: Option<i64>,
+    /// The cuts that have made these rows a piece of more, so that a fault names the row as the caller counts it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rows: Vec<Runs>,
 }
 
 impl CrossEntropy {
     /// A cross-entropy that skips the rows labelled `ignored`.
     pub fn new(scores: Scores, ignored: Option<i64>) -> Self {
-        Self { scores, ignored }
+        Self { scores, ignored, rows: Vec::new() }
     }
 
     /// The class that the `label` of `row` names, or `None` if the row is skipped.
@@ -100,7 +103,10 @@ impl CrossEntropy {
         match label.to_i128() {
             label if Some(label) == self.ignored.map(i128::from) => Ok(None),
             label if (0..classes as i128).contains(&label) => Ok(Some(label as usize)),
-            label => Err(Fault::Label { label, row, classes }),
+            label => {
+                let (row, _) = Runs::locate(self.rows.iter().rev().copied(), row as u64);
+                Err(Fault::Label { label, row: row as usize, classes })
+            }
         }
     }
 }

@@ -112,6 +112,25 @@ impl Builder {
         self.0.clear_attribute(attribute, key).or_raise()
     }
 
+    fn set_formulas(&mut self, options: &crate::options::Options) {
+        self.0.set_formulas(poptorch_compiler::formulas(&options.0));
+    }
+
+    fn serialise_matmul(&mut self, y: Id, mode: &str, factor: usize, keep_precision: bool) -> PyResult<()> {
+        let mode = match mode {
+            "input_channels" => poptorch_ir::SerialisationMode::InputChannels,
+            "reducing_dim" => poptorch_ir::SerialisationMode::ReducingDim,
+            "output_channels" => poptorch_ir::SerialisationMode::OutputChannels,
+            _ => return Err(pyo3::exceptions::PyValueError::new_err(format!("there is no mode {mode:?}"))),
+        };
+        let mark = poptorch_ir::Serialisation::new(mode, factor);
+        self.0.serialise_matmul(y.0, if keep_precision { mark.keep_precision() } else { mark }).or_raise()
+    }
+
+    fn set_available_memory(&mut self, y: Id, proportion: f64) -> PyResult<()> {
+        self.0.set_available_memory(y.0, proportion).or_raise()
+    }
+
     fn output(&mut self, name: &str, x: Id) -> PyResult<()> {
         self.0.output(name, x.0).or_raise()
     }

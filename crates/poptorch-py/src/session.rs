@@ -228,7 +228,11 @@ impl Session {
                 let (graph, weights) = (session.graph(Mode::Inference).map_err(raise)?, session.weights());
                 let is_kept = |name: &str| graph.states().any(|(_, state)| state.name == name);
                 let kept = weights.iter().filter(|(name, _)| is_kept(name));
-                poptorch_onnx::Export::new(graph).weights(kept).save(path).or_raise()
+                poptorch_onnx::Export::new(graph)
+                    .weights(kept)
+                    .data_file(session.options().initializers_file())
+                    .save(path)
+                    .or_raise()
             })
         })
     }

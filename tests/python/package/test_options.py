@@ -40,6 +40,7 @@ FORWARDED = {
     "maxRepeatLogs(None)": {"max_repeat_logs": "2147483647"},
     "logCycleCount(True)": {"instrumentWithHardwareCycleCounter": "false"},
     "enableStableNorm(False)": {"enableStableNorm": "true"},
+    "useIpuModel(True).enableStableNorm(False)": {"enableStableNorm": "false"},
     "enableSyntheticData(True)": {"syntheticDataMode": "RandomNormal"},
     "updatableNamedBuffers(['a']).updatableNamedBuffers(['b', 'c'])": {"updatableNamedBuffers": "b,c"},
     "Training.gradientAccumulation(5)": {"gradient_accumulation": "5"},
@@ -71,7 +72,6 @@ PLACEMENT_HINTS = {
     "TensorLocations.setOptimizerLocation(OFF_CHIP)": "location_optimizer",
     "TensorLocations.setAccumulatorLocation(OFF_CHIP)": "location_accumulator",
     "_Popart.set('autoRecomputation', 3)": "autoRecomputation",
-    "_Popart.set('batchSerializationSettings.factor', 4)": "batchSerializationSettings.factor",
 }
 OTHER_HINTS = {
     "setAvailableMemoryProportion({'IPU0': 0.1, 'IPU1': 0.2})": "available_memory_proportion",
@@ -186,7 +186,7 @@ def test_replicas_must_stay_a_multiple_of_the_input_group():
         ("_Popart.set('autoRecomputation', 9)", "autoRecomputation"),
         ("_Popart.set('matmulOptions', {'partialType': 'half'})", "partialsType"),
         ("_Popart.set('engineOptions', 3)", "give a dict"),
-        ("_Popart.set('groupNormStridedChannelGrouping', True)", "not yet available"),
+        ("_Popart.set('lstmOptions', {'partialType': 'half'})", "partialsType"),
         ("_Popart.set('customCodelets', ['a.cpp'])", "SDK"),
         ("deviceIterations(3).outputMode(OutputMode.EveryN, 2)", "divides"),
     ],

@@ -1,5 +1,6 @@
 //! Graphs written as ONNX files and read back, and weights as safetensors files.
 
+mod data_file;
 mod graphs;
 mod ops;
 mod weights;

@@ -11,3 +11,4 @@ mod primitives;
 mod products;
 mod properties;
 mod published;
+mod serialisation;

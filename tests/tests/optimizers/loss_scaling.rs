@@ -22,6 +22,7 @@ fn chain(optimizer: impl Into<Optimizer>, options: Options) -> Result<Session, E
     let w = g.weight("w", half(&[1, 1], 0.0))?;
     let product = g.matmul(x, w)?;
     let product = g.mul(product, a)?;
+    g.suggest_name(product, "scaled");
     let sum = g.reduce_sum(product, [0, 1], ReducedAxes::Drop)?;
     let loss = g.mul(sum, b)?;
     g.set_loss(loss)?;
@@ -76,6 +77,8 @@ fn each_setting_changes_how_the_scale_moves() {
         ("threshold", automatic().with_loss_scaling_threshold(0.9), 32.0, steep, [64, 128, 256, 512, 1024]),
         ("period", automatic().with_loss_scaling_update_period(2), 64.0, steep, [64, 128, 128, 64, 64]),
         ("products", products, 32.0, steep, [64, 128, 256, 512, 1024]),
+        ("a weight", automatic().with_tracked_tensor("w"), 32.0, steep, [64, 128, 256, 512, 1024]),
+        ("a tensor", automatic().with_tracked_tensor("scaled"), 32.0, steep, [64, 128, 64, 128, 64]),
         ("ceiling", automatic(), 16384.0, shallow, [32768, 16384, 32768, 16384, 32768]),
         ("f32", automatic().with_f32_loss_scale(true), 16384.0, shallow, [32768, 65536, 131072, 262144, 524288]),
     ] {
@@ -135,11 +138,18 @@ fn an_f16_net_follows_the_f32_one() {
 }
 
 #[test]
-fn tracking_tensors_that_the_user_names_is_refused() {
+fn tracked_tensors_must_be_named_and_have_gradients() {
     let mut options = automatic();
     options.set(METHOD, "2").unwrap();
-    let message = chain(Sgd::new(0.1), options).unwrap_err().to_string();
-    assert!(message.contains(METHOD) && message.contains("GradientsOfUserSpecifiedTensors"), "{message}");
+    for (options, words) in [
+        (options, "0 names in `toTrackTensors`"),
+        (automatic().with_tracked_tensor("v"), "no tensor named `v`"),
+        (automatic().with_tracked_tensor("x"), "the gradient of `x`, which has none"),
+    ] {
+        let stepped = chain(Sgd::new(0.1), options).and_then(|mut session| step(&mut session, [1.0; 3]));
+        let message = stepped.unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
 }
 
 #[test]

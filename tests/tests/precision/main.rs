@@ -1,6 +1,7 @@
 //! Random numbers, 16-bit floats, stochastic rounding and floating-point checks.
 
 mod float_checks;
+mod formulas;
 mod half;
 mod random;
 mod rounding;

@@ -77,3 +77,15 @@ fn the_environment_turns_the_cache_on_and_a_damaged_entry_is_replaced() {
     assert_eq!(found, expected);
     assert_eq!(run(""), (String::new(), expected));
 }
+
+#[test]
+fn a_product_that_is_named_or_a_batch_is_made_in_pieces() {
+    let folder = Folder::new();
+    let products = |flags: &str| {
+        folder.run(&format!("bench linear.onnx --input x.npy --per-op {flags}"), 0).0.matches("matmul").count()
+    };
+    assert_eq!(products("--option serialized_matmuls=*=output_channels:3"), 3 * products(""));
+    assert_eq!(products("--option batchSerializationSettings.factor=2"), 2 * products(""));
+    let (_, message) = folder.run(&format!("{RUN} --option serialized_matmuls=*=output_channels:2"), 1);
+    assert!(message.contains("the factor 2 does not divide the 3 columns"), "{message}");
+}

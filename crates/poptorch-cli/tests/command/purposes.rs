@@ -34,11 +34,6 @@ fn options_that_do_not_suit_the_command_are_refused_by_key() {
         (&[RUN, TRAIN], "updatableNamedBuffers=mean", "leave it out"),
         (trainings, "constantWeights=true", "only to inference"),
         (trainings, "device_iterations=2", "leave it at 1"),
-        (
-            &[TRAIN],
-            "automaticLossScalingSettings.gradientTensorTrackingMethod=2 automaticLossScalingSettings.enabled=true",
-            "not yet available",
-        ),
     ] {
         let key = format!("`{}`", settings.split_once('=').unwrap().0);
         for command in commands {

@@ -16,7 +16,7 @@ impl Op {
         };
         let wide = widen_all(cx, inputs)?;
         // A complaint has to name the types that the caller gave.
-        let outputs = self.rules().expand(cx, &wide);
+        let outputs = widened(cx, narrow, |cx| self.rules().expand(cx, &wide));
         let outputs = outputs.map_err(|problem| self.rules().expand(cx, inputs).err().unwrap_or(problem))?;
         outputs.into_iter().map(|output| round(cx, output, narrow)).collect()
     }
@@ -30,7 +30,8 @@ impl Op {
             return self.rules().gradient(cx, at);
         };
         let (inputs, y, dy) = (widen_all(cx, at.inputs)?, widen(cx, at.y)?, widen(cx, at.dy)?);
-        let gradient = self.rules().gradient(cx, &Backward { inputs: &inputs, y, dy, ..*at })?;
+        let gradient =
+            widened(cx, narrow, |cx| self.rules().gradient(cx, &Backward { inputs: &inputs, y, dy, ..*at }))?;
         // A gradient that is only handed on needs no copy.
         gradient.map(|gradient| if gradient == dy { Ok(at.dy) } else { round(cx, gradient, narrow) }).transpose()
     }
@@ -61,6 +62,14 @@ impl Op {
                 | Kind::ValueLoss(_)
         )
     }
+}
+
+/// Applies a `rule` to operands that were of type `narrow`.
+fn widened<T>(cx: &mut Emitter, narrow: DType, rule: impl FnOnce(&mut Emitter) -> T) -> T {
+    let outer = cx.widened_from.replace(narrow);
+    let result = rule(cx);
+    cx.widened_from = outer;
+    result
 }
 
 /// The 16-bit type that all the float operands have.

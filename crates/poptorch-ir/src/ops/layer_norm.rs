@@ -86,10 +86,9 @@ impl LayerNorm {
             Axes::Listed(axes) => axes_of(axes, rank)?,
         };
         axes.sort_unstable();
-        // The variance takes a second pass, because the mean of squares less the squared mean cancels badly.
         let mean = (centre == Centre::Mean).then(|| cx.mean(&axes, [x], |[x]| x)).transpose()?;
         let variance = match mean {
-            Some(mean) => cx.mean(&axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?,
+            Some(mean) => cx.variance(&axes, x, mean)?,
             None => cx.mean(&axes, [x], |[x]| &x * &x)?,
         };
         let inverse_deviation = cx.map([variance], |[variance]| 1.0 / (variance + self.epsilon).sqrt())?;

@@ -1,17 +1,18 @@
 //! Matrix products.
 
-use poptorch_primitive::{Contraction, Expr, PrimitiveError, Product, Span};
+use poptorch_primitive::{Contraction, Expr, PrimitiveError, Product, Serial, SerialisationMode, Span};
 use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Expansion, Gradient, Rules, broadcast_part, one};
+use super::{Backward, Expansion, Gradient, Rules, Serialisation, broadcast_part, one};
 use crate::emit::{Emitted, Emitter, broadcast_shapes, exactly, two_or_three};
+use crate::error::invalid;
 use crate::{Builder, GraphError, OpError, TensorId};
 
 impl Builder {
     /// The matrix product under NumPy's rules: leading axes broadcast, and a vector is a row or a column.
     pub fn matmul(&mut self, a: TensorId, b: TensorId) -> Result<TensorId, GraphError> {
-        self.apply(Matmul {}, &[a, b])
+        self.apply(Matmul::default(), &[a, b])
     }
 
     /// `alpha * a * b + beta * c` for matrices `a` and `b`; `c` is broadcast.
@@ -32,10 +33,57 @@ fn flip(cx: &mut Emitter, matrices: TensorId) -> Emitted {
     cx.transpose(matrices, order)
 }
 
-/// The gradient of `operands[input]` in their product.
-fn product_gradient(cx: &mut Emitter, [a, b]: [TensorId; 2], input: usize, dy: TensorId) -> Emitted {
-    let (left, right) = if input == 0 { (dy, flip(cx, b)?) } else { (flip(cx, a)?, dy) };
-    contract(cx, Product::Matmul, left, right)
+/// How a product and its gradients are computed, where that differs from the usual.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Manner {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) serialisation: Option<Serialisation>,
+    /// The type of the running sums.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) partials: Option<DType>,
+}
+
+impl Manner {
+    fn is_usual(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn product(self, cx: &mut Emitter, [a, b]: [TensorId; 2]) -> Emitted {
+        let product = cx.single(self.contraction(cx, a), &[a, b])?;
+        let Some(Serialisation { mode, factor, .. }) = self.serialisation else { return Ok(product) };
+        let (shape, from_end, what) = match mode {
+            SerialisationMode::InputChannels => (cx.shape(a), 2, "rows (input_channels)"),
+            SerialisationMode::ReducingDim => (cx.shape(a), 1, "terms of each sum (reducing_dim)"),
+            _ => (cx.shape(b), 1, "columns (output_channels)"),
+        };
+        match shape[shape.rank() - from_end] {
+            size if size.is_multiple_of(factor) => Ok(product),
+            size => Err(invalid(
+                "serialisation",
+                format!("the factor {factor} does not divide the {size} {what}; choose a divisor of {size}"),
+            )),
+        }
+    }
+
+    /// The gradient of `operands[input]` in their product.
+    fn gradient(self, cx: &mut Emitter, [a, b]: [TensorId; 2], input: usize, dy: TensorId) -> Emitted {
+        let (factors, summed) = match input {
+            0 => ([dy, flip(cx, b)?], SerialisationMode::OutputChannels),
+            _ => ([flip(cx, a)?, dy], SerialisationMode::InputChannels),
+        };
+        let mut contraction = self.contraction(cx, dy);
+        contraction.serial = contraction.serial.map(|serial| serial.swapped(summed, SerialisationMode::ReducingDim));
+        cx.single(contraction, &factors)
+    }
+
+    fn contraction(self, cx: &Emitter, operand: TensorId) -> Contraction {
+        let mut contraction = Contraction::new(Product::Matmul, Expr::identity(cx.dtype(operand)));
+        let serial =
+            |it: Serialisation| Serial::new(it.mode, it.factor, cx.widened_from.filter(|_| !it.keep_precision));
+        (contraction.partials, contraction.serial) = (self.partials, self.serialisation.map(serial));
+        contraction
+    }
 }
 
 /// The rows of `a` and the columns of `b` that make the `wanted` part of their product.
@@ -47,9 +95,12 @@ fn factor_parts([a, b]: [&Shape; 2], wanted: &[Span]) -> [Vec<Span>; 2] {
     })
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Matmul {}
+pub(crate) struct Matmul {
+    #[serde(default, skip_serializing_if = "Manner::is_usual")]
+    pub(super) manner: Manner,
+}
 
 /// A NumPy product, as one of two stacks of matrices.
 struct Stacks {
@@ -95,14 +146,19 @@ impl Stacks {
 impl Rules for Matmul {
     fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
         let [a, b] = *operands else { return None };
-        (a.rank().min(b.rank()) >= 2).then(|| factor_parts([a, b], wanted).into())
+        // The factor of a serialisation might not divide a part.
+        (a.rank().min(b.rank()) >= 2 && self.manner.serialisation.is_none())
+            .then(|| factor_parts([a, b], wanted).into())
     }
 
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [a, b] = exactly(inputs)?;
         let stacks = Stacks::new(&cx.shape(a), &cx.shape(b))?;
-        let [a, b] = stacks.operands(cx, [a, b])?;
-        let product = contract(cx, Product::Matmul, a, b)?;
+        if self.manner.serialisation.is_some() && cx.shape(a).rank().min(cx.shape(b).rank()) < 2 {
+            return Err(invalid("serialisation", "an operand is a vector; give each at least 2 axes"));
+        }
+        let operands = stacks.operands(cx, [a, b])?;
+        let product = self.manner.product(cx, operands)?;
         one(cx.reshape(product, &stacks.result))
     }
 
@@ -111,7 +167,7 @@ impl Rules for Matmul {
         let stacks = Stacks::new(&cx.shape(a), &cx.shape(b))?;
         let operands = stacks.operands(cx, [a, b])?;
         let dy = cx.reshape(at.dy, &stacks.stack_of(&stacks.own[0], &stacks.own[1]))?;
-        let wide = product_gradient(cx, operands, at.input, dy)?;
+        let wide = self.manner.gradient(cx, operands, at.input, dy)?;
         let own = cx.sum_to(wide, &stacks.own[at.input])?;
         cx.reshape(own, &cx.shape(at.x())).map(Some)
     }
@@ -124,11 +180,13 @@ pub struct Gemm {
     transposed: [bool; 2],
     alpha: f64,
     beta: f64,
+    #[serde(default, skip_serializing_if = "Manner::is_usual")]
+    pub(super) manner: Manner,
 }
 
 impl Default for Gemm {
     fn default() -> Self {
-        Self { transposed: [false; 2], alpha: 1.0, beta: 1.0 }
+        Self { transposed: [false; 2], alpha: 1.0, beta: 1.0, manner: Manner::default() }
     }
 }
 
@@ -172,6 +230,9 @@ fn scaled(cx: &mut Emitter, x: TensorId, factor: f64) -> Emitted {
 
 impl Rules for Gemm {
     fn needs(&self, operands: &[&Shape], wanted: &[Span]) -> Option<Vec<Vec<Span>>> {
+        if self.manner.serialisation.is_some() {
+            return None;
+        }
         let oriented =
             |at: usize| operands[at].iter().copied().cycle().skip(self.transposed[at].into()).take(2).collect();
         let mut parts = factor_parts([&oriented(0), &oriented(1)], wanted);
@@ -182,7 +243,7 @@ impl Rules for Gemm {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let (a, b, c) = two_or_three(inputs)?;
         let (a, b) = (self.oriented(cx, 0, a)?, self.oriented(cx, 1, b)?);
-        let product = contract(cx, Product::Matmul, a, b)?;
+        let product = self.manner.product(cx, [a, b])?;
         let product = scaled(cx, product, self.alpha)?;
         // As in BLAS, a zero `beta` means that `c` is not read, so a NaN in it does not spread.
         let Some(c) = c.filter(|_| self.beta != 0.0) else { return one(Ok(product)) };
@@ -201,7 +262,7 @@ impl Rules for Gemm {
         }
         let operands = [self.oriented(cx, 0, at.inputs[0])?, self.oriented(cx, 1, at.inputs[1])?];
         let dy = scaled(cx, at.dy, self.alpha)?;
-        let gradient = product_gradient(cx, operands, at.input, dy)?;
+        let gradient = self.manner.gradient(cx, operands, at.input, dy)?;
         self.oriented(cx, at.input, gradient).map(Some)
     }
 }

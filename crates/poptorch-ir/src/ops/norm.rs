@@ -181,8 +181,7 @@ fn batch_statistics(cx: &mut Emitter, x: TensorId) -> Result<(f64, TensorId, Ten
     let shape = cx.shape(x);
     let (axes, count) = (all_but_channels(shape.rank()), shape.with(1, 1).elements() as f64);
     let mean = cx.mean(&axes, [x], |[x]| x)?;
-    // A second pass, because the mean of squares less the squared mean cancels badly.
-    Ok((count, mean, cx.mean(&axes, [x, mean], |[x, mean]| (&x - &mean) * (&x - &mean))?))
+    Ok((count, mean, cx.variance(&axes, x, mean)?))
 }
 
 impl Rules for BatchNormTraining {

@@ -1,8 +1,8 @@
-use poptorch_primitive::{self as primitive, Reduction, SoftmaxKind, Span};
+use poptorch_primitive::{self as primitive, Reduction, SoftmaxKind, Span, UnaryOp};
 use poptorch_tensor::Shape;
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Expansion, Gradient, Rules};
+use super::{Backward, Expansion, Gradient, Rules, one};
 use crate::emit::{Emitter, axis_of, exactly};
 use crate::{Builder, GraphError, TensorId};
 
@@ -33,7 +33,18 @@ impl Rules for Softmax {
 
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x] = exactly(inputs)?;
-        cx.primitive(primitive::Softmax::new(self.kind, axis_of(self.axis, cx.shape(x).rank())?), &[x])
+        let axis = axis_of(self.axis, cx.shape(x).rank())?;
+        if !cx.formulas().unshifted_softmax || !cx.dtype(x).is_float() {
+            return cx.primitive(primitive::Softmax::new(self.kind, axis), &[x]);
+        }
+        let total = cx.reduce(Reduction::Sum, &[axis], [x], |[x]| x.exp())?;
+        one(match self.kind {
+            SoftmaxKind::Log => {
+                let shift = cx.map([total], |[total]| total.unary(UnaryOp::Log))?;
+                cx.map([x, shift], |[x, shift]| x - shift)
+            }
+            _ => cx.map([x, total], |[x, total]| x.exp() / total),
+        })
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {

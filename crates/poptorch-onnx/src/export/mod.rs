@@ -19,7 +19,7 @@ mod windows;
 mod writer;
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use poptorch_ir::{Dim, Graph, Input, Role, TensorId};
 use poptorch_tensor::{Tensor, TensorType};
@@ -67,18 +67,25 @@ const SAMPLE_SIZES: [(usize, usize); 12] =
 pub struct Export<'a> {
     graph: &'a Graph,
     weights: Vec<(String, Tensor)>,
+    data_file: Option<PathBuf>,
 }
 
 impl<'a> Export<'a> {
     /// An export of `graph`, with the first values of its weights and buffers.
     pub fn new(graph: &'a Graph) -> Self {
-        Self { graph, weights: Vec::new() }
+        Self { graph, weights: Vec::new(), data_file: None }
     }
 
     /// Replaces the weights and buffers so named.
     pub fn weights<'b>(mut self, weights: impl IntoIterator<Item = (&'b str, &'b Tensor)>) -> Self {
         self.weights.extend(weights.into_iter().map(|(name, value)| (name.into(), value.clone())));
         self
+    }
+
+    /// Keeps the tensors of a kilobyte or more in `file`, if that is given, as ONNX's external data. It has to lie in
+    /// the model's folder, from which a relative path counts, and is replaced if it exists.
+    pub fn data_file(self, file: Option<&Path>) -> Self {
+        Self { data_file: file.map(Into::into), ..self }
     }
 
     /// The version of the standard operator set that the file uses.
@@ -89,7 +96,8 @@ impl<'a> Export<'a> {
     /// Writes the file, whole or not at all. A model too large for one keeps its tensors in a new `.data` file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), OnnxError> {
         let path = path.as_ref();
-        save::write(self.model().map_err(|problem| OnnxError::saving(path, problem))?, path, save::PROTOBUF_LIMIT)
+        let model = self.model().map_err(|problem| OnnxError::saving(path, problem))?;
+        save::write_to(model, path, self.data_file.as_deref())
     }
 
     fn model(&self) -> Result<Lossless<ModelProto>> {

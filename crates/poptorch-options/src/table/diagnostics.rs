@@ -1,7 +1,7 @@
 use super::{COUNT, POSITIVE};
 use crate::domain::Domain::{Choice, Flag, List, Map, Set, Text, Word};
 use crate::key::Initial::{Auto, Is};
-use crate::key::Support::{Later, Needless, Sdk, Setup};
+use crate::key::Support::{Needless, Sdk, Setup};
 
 section! { "Diagnostics and files";
     "log_dir": Text, Is("."), Setup,
@@ -32,8 +32,8 @@ section! { "Diagnostics and files";
         "Keeps compiled steps on disk, and reuses them in later sessions.";
     "cachePath": Text, Auto("POPTORCH_CACHE_DIR, else session_cache"), Setup,
         "The folder for those.";
-    "saveInitializersToFile": Text, Is(""), Later(&[]),
-        "A file for the weights of an exported ONNX model.";
+    "saveInitializersToFile": Text, Is(""), Setup,
+        "A file, beside an ONNX model that is saved, for its weights.";
     "opxAliasChecking": Flag, Is("false"), Setup,
         "While lowering for an IPU, looks for ops that alias their inputs undeclared.";
     "opxModifyChecking": Flag, Is("false"), Setup,

@@ -1,9 +1,18 @@
 use super::{ANY_WHOLE, POSITIVE};
-use crate::domain::Domain::{self, Choice, Fields, Flag, Map, Real, Text, Word};
+use crate::domain::Domain::{self, Choice, Fields, Flag, List, Map, Real, Text, Word};
 use crate::key::Initial::{Auto, Is};
-use crate::key::Support::{Effect, Later, Needless, Setup};
+use crate::key::Support::{Effect, Needless, Setup};
 
 const PARTIALS: Domain = Word(&["float", "half"]);
+const LSTM: Domain = Fields(&[
+    ("partialsType", PARTIALS),
+    ("availableMemoryProportion", Real(0.0, 1.0)),
+    ("inferenceOnly", Flag),
+    ("preCalcWeights", Flag),
+    ("recomputationMode", Word(&["none", "cellAndTanh", "full"])),
+    ("rnnStepsPerWU", POSITIVE),
+    ("weightAccumulatorsType", Word(&["float"])),
+]);
 
 section! { "Numerics";
     "enable_fusion": Flag, Auto("true unless patterns_level is below Default"), Effect,
@@ -26,8 +35,8 @@ section! { "Numerics";
         "Another way to set partialsTypeMatMuls. Its other entries in PopTorch are for Poplar's planner.";
     "convolutionOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
         "The type of the partial sums in 16-bit convolutions. Its other entries in PopTorch are for Poplar's planner.";
-    "lstmOptions": Map(&Text, &Text), Is(""), Later(&[]),
-        "Planner flags and the type of partial sums for LSTMs.";
+    "lstmOptions": LSTM, Is(""), Effect,
+        "The partial sums of a 16-bit LSTM's products, and their share of a tile. The rest tune a loop that is unrolled here.";
     "automaticLossScalingSettings.enabled": Flag, Is("false"), Effect,
         "Adapts the loss scale to the size of the gradients.";
     "automaticLossScalingSettings.binEdgeLocation": Real(0.0, 1.0), Is("0.125"), Effect,
@@ -39,17 +48,19 @@ section! { "Numerics";
     "automaticLossScalingSettings.gradientTensorTrackingMethod":
         Choice(0, &["AllNonViewChangingGradientTensors", "ConvAndMatmulGradients", "GradientsOfUserSpecifiedTensors"]),
         Is("AllNonViewChangingGradientTensors"), Effect,
-        "Which gradients are looked at. The last choice is not yet available.";
+        "Which gradients are looked at. The last choice takes the names in the next option.";
+    "automaticLossScalingSettings.toTrackTensors": List(&Text), Is(""), Effect,
+        "The weights and other tensors whose gradients are looked at, by name.";
     "ensureFp32LossScaleTensor": Flag, Is("false"), Effect,
         "Keeps the loss scale in f32 in a 16-bit model.";
     "strictOpVersions": Flag, Is("true"), Effect,
         "Refuses a version of a custom op that says it is outdated in the model's opset.";
-    "enableNonStableSoftmax": Flag, Is("false"), Later(&[]),
-        "Skips subtracting the maximum in a softmax.";
-    "enableStableNorm": Flag, Is("true"), Later(&[]),
-        "Finds a variance from deviations about the mean. PopTorch's default is false.";
-    "groupNormStridedChannelGrouping": Flag, Is("false"), Later(&[]),
+    "enableNonStableSoftmax": Flag, Is("false"), Effect,
+        "Skips subtracting the maximum in a softmax, which then overflows on large scores.";
+    "enableStableNorm": Flag, Is("true"), Effect,
+        "Finds a variance from deviations about the mean; if false, in one pass. PopTorch's default is false.";
+    "groupNormStridedChannelGrouping": Flag, Is("false"), Effect,
         "Makes the groups of a group norm from channels a stride apart, unlike PyTorch.";
-    "enableSupportedDataTypeCasting": Flag, Is("false"), Later(&[]),
-        "Narrows 64-bit integers to 32 bits. They are native here; PopTorch's default is true.";
+    "enableSupportedDataTypeCasting": Flag, Is("false"), Effect,
+        "Keeps 64-bit integers in 32 bits, and stops at one that does not fit. PopTorch's default is true.";
 }

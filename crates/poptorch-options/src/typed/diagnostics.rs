@@ -85,6 +85,17 @@ impl Options {
         self.with(row!("serializedPoprithmsShiftGraphsDir"), path(folder.as_ref()))
     }
 
+    /// The file for the weights of an ONNX model that is saved. Its key is `saveInitializersToFile`.
+    pub fn initializers_file(&self) -> Option<&Path> {
+        self.text(row!("saveInitializersToFile")).map(Path::new)
+    }
+
+    /// Sets [`initializers_file`](Self::initializers_file).
+    #[must_use]
+    pub fn with_initializers_file(self, file: impl AsRef<Path>) -> Self {
+        self.with(row!("saveInitializersToFile"), path(file.as_ref()))
+    }
+
     /// The folder in which compiled steps are cached, or `None` if they are not.
     ///
     /// Its keys are `enableEngineCaching` and `cachePath`. The first to be set of `POPTORCH_CACHE_DIR`,

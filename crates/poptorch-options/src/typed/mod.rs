@@ -47,6 +47,7 @@ mod device;
 mod diagnostics;
 mod ipu;
 mod numerics;
+mod serialisation;
 
 pub use batching::{InputGrouping, MeanStrategy, OutputMode, Reduction, SyntheticData};
 pub use device::{InstructionSet, LocationField, ProductPrecision, TensorClass};
@@ -54,6 +55,7 @@ pub use diagnostics::DotCheck;
 pub(crate) use diagnostics::Progress;
 pub use ipu::{ConnectionType, DeviceKind, SyncPattern};
 pub use numerics::{Fusion, PartialsType, PatternsLevel, TrackedGradients};
+pub use serialisation::MatmulPieces;
 
 use crate::Options;
 use crate::domain::Domain;

@@ -76,6 +76,14 @@ fields! {
     "ensureFp32LossScaleTensor" => f32_loss_scale, with_f32_loss_scale: bool;
     /// Whether a version of a custom op that says it is outdated in the model's opset is refused.
     "strictOpVersions" => strict_op_versions, with_strict_op_versions: bool;
+    /// Whether a softmax skips subtracting the maximum.
+    "enableNonStableSoftmax" => non_stable_softmax, with_non_stable_softmax: bool;
+    /// Whether a norm finds its variance from the deviations about the mean, and not in one pass.
+    "enableStableNorm" => stable_norm, with_stable_norm: bool;
+    /// Whether the groups of a group norm are made of channels a stride apart.
+    "groupNormStridedChannelGrouping" => strided_channel_grouping, with_strided_channel_grouping: bool;
+    /// Whether 64-bit integers are kept in 32 bits.
+    "enableSupportedDataTypeCasting" => narrow_integers, with_narrow_integers: bool;
 }
 
 impl Options {
@@ -113,6 +121,28 @@ impl Options {
     pub fn with_convolution_partials(self, partials: PartialsType) -> Self {
         let word = if partials == PartialsType::Half { "half" } else { "float" };
         self.with(row!("convolutionOptions"), Value::Entries([("partialsType".into(), word.into())].into()))
+    }
+
+    /// The type of the partial sums in an LSTM's products. Its key is `lstmOptions`.
+    pub fn lstm_partials(&self) -> PartialsType {
+        partials(self.entry(row!("lstmOptions"), "partialsType"))
+    }
+
+    /// The share of an IPU's tile memory that an LSTM's products may use, if it is set. Its key is `lstmOptions`.
+    pub fn lstm_memory_proportion(&self) -> Option<f64> {
+        self.entry(row!("lstmOptions"), "availableMemoryProportion")?.parse().ok()
+    }
+
+    /// The tensors for [`TrackedGradients::UserSpecified`]. Its key is `automaticLossScalingSettings.toTrackTensors`.
+    pub fn tracked_tensors(&self) -> &[String] {
+        self.items(row!("automaticLossScalingSettings.toTrackTensors"))
+    }
+
+    /// Has automatic loss scaling look only at the gradients of tensors that are named, and names one more.
+    #[must_use]
+    pub fn with_tracked_tensor(self, name: impl Into<String>) -> Self {
+        let named = self.with(row!("automaticLossScalingSettings.toTrackTensors"), Value::Items(vec![name.into()]));
+        named.with_tracked_gradients(TrackedGradients::UserSpecified)
     }
 }
 

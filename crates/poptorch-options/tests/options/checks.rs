@@ -59,15 +59,7 @@ fn only_what_can_be_honoured_is_accepted() {
     ] {
         assert_eq!(options(settings).check(), Ok(()), "{settings}");
     }
-    for settings in [
-        "execution_mode=Phased",
-        "location_weight=onChip=0,useIOTilesToLoad=0",
-        "enableNonStableSoftmax=true",
-        "enableStableNorm=false",
-        "groupNormStridedChannelGrouping=true",
-        "enableSupportedDataTypeCasting=true",
-        "lstmOptions.partialsType=half",
-    ] {
+    for settings in ["execution_mode=Phased", "location_weight=onChip=0,useIOTilesToLoad=0"] {
         let result = options(settings).check();
         assert!(
             matches!(result, Err(OptionError::NotYetAvailable { key, .. }) if settings.starts_with(key)),

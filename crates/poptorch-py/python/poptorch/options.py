@@ -165,7 +165,7 @@ class Options(Group):
         return self
 
     def enableStableNorm(self, enabled: bool) -> Self:
-        """Has no effect: norms always find the variance in the stable way."""
+        """If false, norms on an IPU device find the variance in one pass. The CPU keeps to the stable way."""
         return self._set(enableStableNorm=flag(enabled, "enabled"))
 
     def enableSyntheticData(self, enabled: bool) -> Self:

@@ -49,8 +49,14 @@ impl Composite for GroupNorm {
         let (scale, bias) = (per_channel(g, "scale", scale, wide)?, per_channel(g, "bias", bias, wide)?);
         let mean = group_mean(g, wide, groups)?;
         let centred = g.sub(wide, mean)?;
-        let squares = g.mul(centred, centred)?;
-        let variance = group_mean(g, squares, groups)?;
+        let variance = if g.graph.formulas.one_pass_variance {
+            let (squares, squared_mean) = (g.mul(wide, wide)?, g.mul(mean, mean)?);
+            let mean_square = group_mean(g, squares, groups)?;
+            g.sub(mean_square, squared_mean).and_then(|variance| g.relu(variance))?
+        } else {
+            let squares = g.mul(centred, centred)?;
+            group_mean(g, squares, groups)?
+        };
         let floored = affine(g, variance, 1.0, self.epsilon)?;
         let deviation = g.sqrt(floored)?;
         let gain = g.div(scale, deviation)?;
@@ -78,9 +84,13 @@ fn group_mean(g: &mut Composer, x: TensorId, groups: usize) -> Built {
     if groups == dims[1] {
         return Ok(of_channels);
     }
-    let (grouped, kept) = ([dims[0], groups, dims[1] / groups], g.dims(of_channels));
+    let (members, kept) = (dims[1] / groups, g.dims(of_channels));
+    let (grouped, within) = match g.graph.formulas.strided_groups {
+        true => ([dims[0], members, groups], 1),
+        false => ([dims[0], groups, members], 2),
+    };
     let means = g.reshaped(of_channels, &grouped)?;
-    let means = g.reduce_mean(means, [2], ReducedAxes::Keep)?;
+    let means = g.reduce_mean(means, [within], ReducedAxes::Keep)?;
     let means = g.expand(means, &signed(&grouped)[..])?;
     g.reshaped(means, &kept)
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cell;
 use crate::compose::Composer;
+use crate::ops::matmul::{Manner, Matmul};
 use crate::{GraphError, TensorId};
 
 pub(super) type Made = Result<TensorId, GraphError>;
@@ -104,6 +105,7 @@ pub(super) struct Step<'a> {
     /// The hidden state's bias, where it cannot be added to the input's.
     pub(super) bias: Option<TensorId>,
     pub(super) peepholes: Option<[TensorId; 3]>,
+    pub(super) manner: Manner,
 }
 
 impl Step<'_> {
@@ -114,7 +116,7 @@ impl Step<'_> {
         input: TensorId,
         states: &[TensorId],
     ) -> Result<Vec<TensorId>, GraphError> {
-        let product = g.matmul(states[0], self.weights[0])?;
+        let product = g.apply(Matmul { manner: self.manner }, &[states[0], self.weights[0]])?;
         match self.cell {
             Cell::Plain => {
                 let sum = g.add(product, input)?;

@@ -6,6 +6,7 @@ use super::cell::{Activation, Made, Step};
 use super::{Cell, Direction, Operand, Recurrent, Unrolled};
 use crate::compose::{Composed, Composer, Composite};
 use crate::emit::counting_type;
+use crate::ops::matmul::Manner;
 use crate::{Gemm, GraphError, TensorId};
 
 impl Composite for Unrolled {
@@ -19,10 +20,13 @@ impl Composite for Unrolled {
         if ![0, own.len() * sequence.directions].contains(&layer.activations.len()) {
             return Err(g.refuse(format!("it needs {} activations for each direction", own.len())));
         }
-        let mut runs = Vec::new();
+        let (mut runs, first) = (Vec::new(), g.graph.nodes().len());
         for direction in 0..sequence.directions {
             let activations = layer.activations.chunks(own.len()).nth(direction).unwrap_or(own);
             runs.push(sequence.run(g, direction, activations)?);
+        }
+        if let Some(proportion) = g.graph.formulas.lstm_memory_proportion.filter(|_| layer.cell.states() == 2) {
+            g.graph.suggest_available_memory(first, proportion);
         }
         let dtype = g.dtype(inputs[0]);
         let output = |at: usize| {
@@ -47,6 +51,7 @@ struct Sequence<'a> {
     batch: usize,
     size: usize,
     directions: usize,
+    manner: Manner,
 }
 
 impl Unrolled {
@@ -99,7 +104,9 @@ impl Unrolled {
             x = g.select(counts, x, zero)?;
         }
         let rows = g.reshaped(x, &[steps * batch, features])?;
-        Ok(Sequence { layer, rows, weights, optional, steps, batch, size, directions })
+        let narrows = g.graph.formulas.narrow_lstm_partials && layer.cell.states() == 2 && dtype.size() == 2;
+        let manner = Manner { partials: narrows.then_some(dtype), ..Manner::default() };
+        Ok(Sequence { layer, rows, weights, optional, steps, batch, size, directions, manner })
     }
 }
 
@@ -163,9 +170,18 @@ impl Sequence<'_> {
         direction: usize,
         activations: &'a [Activation],
     ) -> Result<(Step<'a>, TensorId), GraphError> {
-        let (&Recurrent { cell, clip, pytorch_order, .. }, size) = (self.layer, self.size);
-        let mut step =
-            Step { cell, activations, clip, size, pytorch_order, weights: Vec::new(), bias: None, peepholes: None };
+        let (&Recurrent { cell, clip, pytorch_order, .. }, size, manner) = (self.layer, self.size, self.manner);
+        let mut step = Step {
+            cell,
+            activations,
+            clip,
+            size,
+            pytorch_order,
+            weights: Vec::new(),
+            bias: None,
+            peepholes: None,
+            manner,
+        };
         let (of_input, of_hidden) = (part(g, self.weights[0], direction)?, part(g, self.weights[1], direction)?);
         let of_hidden = g.transpose(of_hidden, &[])?;
         step.weights = match cell {
@@ -182,7 +198,9 @@ impl Sequence<'_> {
         if let Some(all) = self.operand(g, Operand::Peepholes, direction)? {
             step.peepholes = Some([step.gates(g, all, 0..1)?, step.gates(g, all, 1..2)?, step.gates(g, all, 2..3)?]);
         }
-        Ok((step, g.gemm(self.rows, of_input, bias, Gemm::default().transpose_b())?))
+        let mut gemm = Gemm::default().transpose_b();
+        gemm.manner = manner;
+        Ok((step, g.gemm(self.rows, of_input, bias, gemm)?))
     }
 
     fn operand(&self, g: &mut Composer, operand: Operand, direction: usize) -> Result<Option<TensorId>, GraphError> {

@@ -68,6 +68,7 @@ def capture(recipe: Recipe, arguments: Arguments, *, is_first: bool) -> Capture:
         layer_names={id(layer): name for name, layer in layers},
         location_excludes=options._location_excludes,
     )
+    tracer.builder.set_formulas(options._native(tracer.is_training))
     # The gradient of an input can be anchored.
     anchored = {name for name, _, _ in options._anchors.values()}
 

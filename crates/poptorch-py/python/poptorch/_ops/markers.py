@@ -54,19 +54,23 @@ def set_available_memory(tensor: torch.Tensor, available_memory_proportion: floa
     check_tensors("set_available_memory", tensor=tensor)
     if not isinstance(available_memory_proportion, int | float) or not 0 <= available_memory_proportion <= 1:
         raise Error(f"`available_memory_proportion` must be a number from 0 to 1, not {available_memory_proportion!r}")
-    return marked(tensor, "available_memory", proportion=available_memory_proportion)
+    if active := ACTIVE.get():
+        active.builder.set_available_memory(active.read(tensor).id, available_memory_proportion)
+    return tensor
 
 
 def serializedMatMul(
     lhs: torch.Tensor, rhs: torch.Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
 ) -> torch.Tensor:
-    """`lhs @ rhs`, with the hint to make it in `factor` pieces along the dimension that `mode` names."""
+    """`lhs @ rhs`, made in `factor` pieces along the dimension that `mode` names."""
     check_tensors("serializedMatMul", lhs=lhs, rhs=rhs)
     require(isinstance(mode, MatMulSerializationMode), f"`mode` must be a MatMulSerializationMode, not {mode!r}")
     require(isinstance(factor, int) and factor >= 0, f"`factor` must be an int from 0 up, not {factor!r}")
     require(isinstance(keep_precision, bool), f"`keep_precision` must be a bool, not {keep_precision!r}")
-    with noted({"serialization": {"mode": mode.value, "factor": factor, "keep_precision": keep_precision}}):
-        return torch.matmul(lhs, rhs)
+    product = torch.matmul(lhs, rhs)
+    if mode != MatMulSerializationMode.Disabled and (active := ACTIVE.get()):
+        active.builder.serialise_matmul(active.read(product).id, mode.value, factor, keep_precision)
+    return product
 
 
 class NameScope:

@@ -24,7 +24,6 @@ _PLACEMENT_HINTS = frozenset(
         "accumulateOuterFragmentSettings",
         "autoRecomputation",
         "available_memory_proportion",
-        "batchSerializationSettings",
         "enablePipelining",
         "execution_mode",
         "executionPhaseSettings",
@@ -41,10 +40,8 @@ _PLACEMENT_HINTS = frozenset(
         "virtualGraphMode",
     }
 )
-# These trade accuracy for speed, or get round a limit of PopART's. No device here needs either.
-_SHORTCUTS = frozenset(
-    {"enableNonStableSoftmax", "enableStableNorm", "enableSupportedDataTypeCasting", "saveInitializersToFile"}
-)
+# These trade accuracy for speed on an IPU. On the CPU they would only lose the accuracy.
+_SHORTCUTS = frozenset({"enableNonStableSoftmax", "enableStableNorm"})
 _POPLAR_FLAGS = ("engineOptions", "reportOptions", "gclOptions")
 # The flags of Poplar's engine that do change a result, and the options that do the same.
 _ENGINE_EQUIVALENTS = {
@@ -80,7 +77,7 @@ def native_options(given: Mapping[str, Any], is_training: bool) -> _core.Options
     everything = _forwarded(table)
     device, defaults = everything.device(), _core.Options()
     hints = [key for key in table if key.partition(".")[0] in _PLACEMENT_HINTS]
-    for key in [key for key in table if key in _SHORTCUTS] + (hints if device == "cpu" else []):
+    for key in [key for key in table if key in _SHORTCUTS and device == "cpu"] + (hints if device == "cpu" else []):
         del table[key]
         if everything.get(key) != defaults.get(key):
             unused.append(key)
@@ -146,8 +143,9 @@ def _take_poplar_flags(table: dict[str, Any]) -> list[str]:
         table.pop(key, None)
     for key in filter(table.__contains__, _PLANNERS):
         entries = _entries(table, key)
-        unused += [f"{key}.{name}" for name in entries if name in _PLANNER_FLAGS]
-        table[key] = {name: value for name, value in entries.items() if name not in _PLANNER_FLAGS}
+        flags = _PLANNER_FLAGS - {"availableMemoryProportion"} if key == "lstmOptions" else _PLANNER_FLAGS
+        unused += [f"{key}.{name}" for name in entries if name in flags]
+        table[key] = {name: value for name, value in entries.items() if name not in flags}
     return unused
 
 
