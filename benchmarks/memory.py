@@ -23,6 +23,9 @@ from workloads import MAIN_TRAINING, TRAINING, WORKLOADS, Workload
 
 import poptorch
 
+# The allocator then gives back whatever is freed, so that only live memory counts.
+NO_POOLS = {"MALLOC_MMAP_THRESHOLD_": "16384"}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -35,11 +38,10 @@ def main() -> None:
     if args.of:
         work = WORKLOADS[args.workloads[0]]
         work = dataclasses.replace(work, shape=(args.times * work.shape[0], *work.shape[1:]))
-        print((of_eager if args.of == "eager" else of_poptorch)(work))
+        print(of_eager(work) if args.of == "eager" else of_poptorch(work))
         return
     for name in args.workloads or MAIN_TRAINING:
-        # The allocator then gives back whatever is freed, so that only live memory counts.
-        environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "16384"}
+        environment = os.environ | NO_POOLS
         command = [sys.executable, __file__, name, "--times", str(args.times), "--of"]
         ours, theirs = (int(subprocess.check_output([*command, of], env=environment)) for of in ["poptorch", "eager"])
         print(
@@ -52,11 +54,11 @@ def of_eager(work: Workload) -> int:
     return peak_of(systems.in_torch(work, lambda model: model)) - resident("VmRSS")
 
 
-def of_poptorch(work: Workload) -> int:
+def of_poptorch(work: Workload, options: poptorch.Options | None = None) -> int:
     model, batches, labels = work.build()
 
     def train() -> int:
-        trainer = poptorch.trainingModel(WithLoss(model), optimizer=work.torch_optimizer(model))
+        trainer = poptorch.trainingModel(WithLoss(model), options, work.torch_optimizer(model))
         peak = peak_of(lambda: trainer(batches[0], labels))
         trainer.destroy()
         return peak

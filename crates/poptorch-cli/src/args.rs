@@ -226,7 +226,7 @@ pub(crate) struct SessionArgs {
     /// The kind of IPU: ipu1, ipu2, ipu21, bow, or ipu:FILE for a description of one [default: ipu2]
     #[arg(long, value_name = "VERSION")]
     ipu_version: Option<String>,
-    /// IPUs for each replica [default: 1]
+    /// IPUs for each replica, over which the model is split [default: 1]
     #[arg(long, value_name = "N")]
     ipus: Option<NonZeroUsize>,
     /// Tiles of each IPU [default: all that it has]

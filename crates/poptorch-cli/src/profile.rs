@@ -64,8 +64,8 @@ fn inference(workload: Workload) -> Result<Profiled> {
     if profiled.device.kind() == DeviceKind::Sim {
         let data = inputs.data(SEED)?;
         session.infer(&data.iter().map(|(name, tensor)| (*name, tensor)).collect::<StepIo>())?;
-        let inferences = session.options().device_iterations() * session.options().replication_factor();
-        profiled.counts.insert(counts(&session)?).exchange_bytes /= inferences as u64;
+        let runs = session.options().device_iterations() / profiled.micro_batches;
+        profiled.counts.insert(counts(&session)?).exchange_bytes /= runs as u64;
     }
     Ok(profiled)
 }
@@ -83,8 +83,11 @@ fn training(args: &ProfileArgs, workload: Workload, optimizer: Optimizer, amount
     Ok(profiled)
 }
 
+/// Those of one replica.
 fn counts(session: &Session) -> Result<Counts> {
-    session.sim_counts().context("the simulator counted nothing; use --device ipu-model")
+    let mut counts = session.sim_counts().context("the simulator counted nothing; use --device ipu-model")?;
+    counts.exchange_bytes /= session.options().replication_factor() as u64;
+    Ok(counts)
 }
 
 impl Profiled {
@@ -92,13 +95,16 @@ impl Profiled {
         let (profile, device) = (session.ipu_profile(mode, types)?, session.device().description());
         let (replicas, micro_batches) =
             (session.options().replication_factor(), session.options().gradient_accumulation());
+        let micro_batches = profile.pipeline().map_or(micro_batches, |pipeline| pipeline.micro_batches as usize);
         Ok(Self { profile, counts: None, device, replicas, mode, batch_size, micro_batches })
     }
 
     fn report(&self) -> Report {
         let (profile, mut report) = (&self.profile, Report::default());
-        let (kind, step) =
-            if self.mode == Mode::Training { ("training", "weight update") } else { ("inference", "inference") };
+        let (kind, step) = match self.mode {
+            Mode::Training => ("training", "weight update"),
+            _ => ("inference", if profile.pipeline().is_some() { "pass through the pipeline" } else { "inference" }),
+        };
         let batches =
             if self.micro_batches == 1 { "a batch".into() } else { format!("{} batches", self.micro_batches) };
         report.note(format!("step    one {step}, on {batches} of {}", self.batch_size));
@@ -121,6 +127,12 @@ impl Profiled {
         report.key("replicas", self.replicas).key("ipu_version", target.name()).key("ipus", target.ipus);
         report.key("tiles", target.tiles_per_ipu).key("bytes_per_tile", target.bytes_per_tile);
         report.key("clock_hz", target.clock_hz);
+        report.key("off_chip_memory", profile.off_chip_memory());
+        let stages = profile.pipeline().into_iter().flat_map(|pipeline| &pipeline.stages);
+        let stages = stages.map(|stage| json!({"name": stage.name, "ipu": stage.ipu, "cycles": stage.cycles}));
+        report
+            .key("pipeline_steps", profile.pipeline().map(|pipeline| pipeline.steps))
+            .key("stages", stages.collect::<Vec<_>>());
         self.add_bytes(&mut report);
         add_lists(profile, &mut report);
         if let Some(refusal) = profile.refusal() {
@@ -173,7 +185,12 @@ fn cost_keys(cost: &Cost) -> impl Iterator<Item = (String, Value)> {
         ("exchange_cycles", cost.exchange_cycles),
         ("sync_cycles", cost.sync_cycles),
         ("host_cycles", cost.host_cycles),
+        ("off_chip_cycles", cost.off_chip_cycles),
+        ("collective_cycles", cost.collective_cycles),
         ("exchange_bytes", cost.exchange_bytes),
+        ("link_bytes", cost.link_bytes),
+        ("off_chip_bytes", cost.off_chip_bytes),
+        ("collective_bytes", cost.collective_bytes),
         ("host_bytes", cost.host_bytes),
         ("flops", cost.flops),
     ];

@@ -82,7 +82,8 @@ pub(crate) fn blames_settings(error: &Error) -> bool {
         Some(SessionError::ReplicaGroupSize { .. }) => true,
         Some(SessionError::Device(error)) => is_of_settings(error),
         Some(SessionError::Options(_) | SessionError::StochasticRoundingInBody) => true,
-        Some(SessionError::SeveralIpus { .. } | SessionError::ReplicasNotModelled | SessionError::NoTiles) => true,
+        Some(SessionError::ShortPipeline { .. } | SessionError::Overlap { .. } | SessionError::NoTiles) => true,
+        Some(SessionError::Pass(poptorch_compiler::PassError::Placement(_))) => true,
         _ => error.downcast_ref().is_some_and(is_of_settings),
     }
 }

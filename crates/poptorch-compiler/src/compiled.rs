@@ -78,12 +78,12 @@ impl Compiled {
     ) -> Result<Self, Error> {
         let loader = Loader { device, registry: task.graph.registry(), pipeline: &task.pipeline };
         let simulation = ipu.map_or(Ok(None), |ipu| ipu.admit(task, graphs))?;
-        let load = |routine, graph| match &simulation {
-            Some(simulation) => simulation.load(routine, graph, device),
+        let load = |is_update, graph| match &simulation {
+            Some(simulation) => simulation.load(is_update, graph, device),
             None => loader.load(graph),
         };
-        let micro_batch = load(0, &graphs.micro_batch)?;
-        let update = graphs.update.as_ref().map(|graph| load(1, graph)).transpose()?;
+        let micro_batch = load(false, &graphs.micro_batch)?;
+        let update = graphs.update.as_ref().map(|graph| load(true, graph)).transpose()?;
         let position = |name: &str| store.position(name).expect("a step's state is adopted before it is lowered");
         let (mut inputs, mut random_state, mut replica_number) = (Vec::new(), Variables::default(), None);
         let (mut states, mut peak_bytes) = (vec![StateUse::default(); store.values().count()], 0_usize);
@@ -168,7 +168,7 @@ impl Compiled {
     /// Begins a step of `batching`'s micro-batches, to which nothing is bound yet.
     #[inline]
     pub(crate) fn begin<'a>(&'a self, batching: &'a Batching) -> Result<Iterations<'a>, Error> {
-        self.simulation.iter().for_each(Simulation::reset_counts);
+        self.simulation.iter().for_each(|simulation| simulation.begin(batching));
         let update = self.update.as_ref().map(Executable::step).transpose()?;
         Ok(Iterations::new(self.micro_batch.step()?, update, batching))
     }
@@ -189,7 +189,9 @@ impl Compiled {
                 Feed::Caller(variable, name) => {
                     let earlier = || carried.iter().find(|(known, _)| known == name).map(|(_, value)| value.bytes());
                     let bytes = io.get(name).map(|given| given.bytes()).or_else(earlier);
-                    step.feed(*variable, bytes.expect("the program was chosen by its inputs"))?;
+                    let bytes = bytes.expect("the program was chosen by its inputs");
+                    self.simulation.iter().for_each(|simulation| simulation.preview_input(name, bytes));
+                    step.feed(*variable, bytes)?;
                 }
                 Feed::Synthetic(variable, value) => step.bind([Some(*variable), None], value.bytes())?,
             }
@@ -230,6 +232,11 @@ impl Compiled {
             match self.replicated.iter().find(|(position, _)| *position == at) {
                 Some(&(_, variable)) => {
                     let others = copies.find(|(position, _)| *position == at).expect("it has just been replicated").1;
+                    if let (Some(simulation), Storage::State(name)) =
+                        (&self.simulation, &self.micro_batch.program().variable(variable).storage)
+                    {
+                        simulation.preview_buffer(name, value.bytes(), others.bytes());
+                    }
                     step.bind_replicas(variable, value.bytes_mut(), others.bytes_mut())?;
                 }
                 None if used.is_written => match (used.variables, used.combined) {

@@ -103,7 +103,8 @@ impl Compiler {
         for (weight, groups) in &self.grouped {
             self.graph = groups.apply(&self.graph, weight, &self.options)?;
         }
-        let session = Session::new(self.graph, &returns, self.optimizer, self.options, self.lowering)?;
+        let (graph, options) = crate::ipu::execution::settle(self.graph, self.options)?;
+        let session = Session::new(graph, &returns, self.optimizer, options, self.lowering)?;
         Ok(Session { ranks: Ranks::new(self.collectives), ..session })
     }
 }

@@ -68,10 +68,16 @@ pub enum Error {
     DoesNotFit { reason: String },
     #[error("the CPU has no tiles to account for; set the option `device` to `ipu-model`")]
     NoTiles,
-    #[error("spreading a model over {ipus} IPUs is not yet available; ask for one, with the option `num_ipus`")]
-    SeveralIpus { ipus: usize },
-    #[error("the cost of adding up gradients between replicas is not yet modelled; set `replication_factor` to 1")]
-    ReplicasNotModelled,
+    #[error(
+        "`{key}` is {micro_batches}, but must be greater than or equal to the number of pipeline stages, which is \
+         {stages}{}; raise it, or set `execution_mode` to Sharded",
+        if stages > forward { format!(" ({forward} forward and {} more backward)", stages - forward) } else { String::new() }
+    )]
+    ShortPipeline { key: &'static str, micro_batches: usize, stages: usize, forward: usize },
+    #[error("`{name}` is to be streamed while the IPU computes, but {cure}")]
+    Overlap { name: String, cure: &'static str },
+    #[error("the model marks ops for recomputation, and `autoRecomputation` is set too; choose one of the two")]
+    MixedRecomputation,
     #[error(transparent)]
     Sim(#[from] crate::SimError),
     /// The model is at fault, or an input is missing, unknown or of the wrong type.

@@ -73,7 +73,7 @@ pub use poptorch_ir::{
     BatchNorm, Builder, Conv, Dim, Gemm, Graph, GraphError, Input, Ints, OpError, Padding, Pool, ReducedAxes,
     RunningVariance, TensorId, ZeroSize,
 };
-pub use poptorch_ir::{Combine, Order, Serialisation, SerialisationMode};
+pub use poptorch_ir::{Combine, Order, Placement, Serialisation, SerialisationMode};
 pub use poptorch_model::{Counts, Profile, SimError};
 pub use poptorch_optim::{
     Adam, AdamW, Attribute, Lamb, Optimizer, OptimizerError, OptimizerType, ParameterGroup, RmsProp, Sgd,
@@ -82,8 +82,9 @@ pub use poptorch_options::{
     DotCheck, Fusion, InputGrouping, InstructionSet, LocationField, MeanStrategy, OptionError, Options, OutputMode,
     PartialsType, PatternsLevel, ProductPrecision, Reduction, SyntheticData, TensorClass, TrackedGradients,
 };
+pub use poptorch_options::{ExecutionMode, Liveness, Overlap, Recomputation, UpdateSchedule, VirtualGraphMode};
 pub use poptorch_opx::LowerError;
-pub use poptorch_passes::PassError;
+pub use poptorch_passes::{PassError, PlacementError};
 pub use poptorch_primitive::Fault;
 pub use poptorch_program::ipu::TileProgram;
 pub use poptorch_tensor::{

@@ -72,17 +72,24 @@ impl Session {
         let optimizer =
             optimizer.map(|optimizer| crate::optimizer::configure(optimizer, &graph, &options)).transpose()?;
         optimizer.iter().try_for_each(|optimizer| crate::optimizer::write_hyperparameters(&mut store, optimizer))?;
-        let setting =
-            Setting { model: &graph, returns, optimizer: optimizer.as_ref(), options: &options, store: &store };
-        let task_if = |has_it: bool, mode| has_it.then(|| Task::new(mode, &setting)).transpose();
         let device = Device::open(&options)?;
+        let has_tiles = device.ipu_target().is_some();
+        let setting = Setting {
+            model: &graph,
+            returns,
+            optimizer: optimizer.as_ref(),
+            options: &options,
+            store: &store,
+            has_tiles,
+        };
+        let task_if = |has_it: bool, mode| has_it.then(|| Task::new(mode, &setting)).transpose();
         Ok(Self {
             inference: Task::new(Mode::Inference, &setting)?,
             inference_with_updates: task_if(graph.updates().len() > 0, Mode::InferenceWithUpdates)?,
             evaluation: task_if(graph.loss().is_some(), Mode::Evaluation)?,
             training: task_if(optimizer.is_some(), Mode::Training)?,
             training_with_outputs: task_if(optimizer.is_some(), Mode::TrainingWithOutputs)?,
-            ipu: IpuLowering::new(&device, &options, lowering)?,
+            ipu: IpuLowering::new(&device, &options, lowering, optimizer.is_some()),
             device,
             store,
             randomness: Randomness::new(options.random_seed()),
@@ -229,6 +236,7 @@ impl Session {
         run: impl FnOnce(Iterations) -> Result<T, EngineError>,
     ) -> Result<T, Error> {
         self.device.ensure_ready()?;
+        let _alone = program.simulation.as_ref().map(|simulation| simulation.reserve());
         let mut step = program.begin(batching)?;
         program.connect(&mut step, io, carried, Some(outputs), randomness.as_ref().unwrap_or(&self.randomness))?;
         program.read_state(&mut step, &self.store)?;

@@ -2,10 +2,11 @@
 
 use poptorch_hostio::{Batching, synthetic_input};
 use poptorch_ir::Role;
-use poptorch_options::{MeanStrategy, Reduction, SyntheticData};
+use poptorch_options::{ExecutionMode, MeanStrategy, Reduction, SyntheticData};
 use poptorch_passes::{Accumulation, Pipeline};
 
 use crate::anchor::Returns;
+use crate::ipu::execution;
 use crate::state::Store;
 use crate::weights::with_constant_weights;
 use crate::{Error, Fusion, Graph, GraphError, Input, Optimizer, Options, Returned, StepIo, Tensor, TensorType};
@@ -43,6 +44,8 @@ pub(crate) struct Task {
     pub(crate) graph: Graph,
     pub(crate) pipeline: Pipeline,
     pub(crate) batching: Batching,
+    /// How several IPUs or phases take turns, if there are any.
+    pub(crate) execution: Option<ExecutionMode>,
     /// Absent if each micro-batch updates the weights itself, or nothing does.
     pub(crate) accumulation: Option<Accumulation>,
     /// The inputs that the results depend on. Their types decide which program runs.
@@ -78,6 +81,7 @@ pub(crate) struct Setting<'a> {
     pub(crate) optimizer: Option<&'a Optimizer>,
     pub(crate) options: &'a Options,
     pub(crate) store: &'a Store,
+    pub(crate) has_tiles: bool,
 }
 
 impl Task {
@@ -98,7 +102,10 @@ impl Task {
             _ if mode.changes_state() => Pipeline::inference_with_updates(),
             _ => Pipeline::inference(),
         };
+        let execution = setting.has_tiles.then(|| execution::mode_of(mode, &graph, options, &batching)).flatten();
+        pipeline = execution.into_iter().fold(pipeline, |pipeline, mode| pipeline.with_spread(mode, options));
         if mode.trains() {
+            pipeline = pipeline.with_recomputation(execution::recomputation(execution, &graph, options));
             let anchored = graph.outputs().filter_map(|(name, _)| Some((name, returns.anchored(name)?)));
             pipeline = anchored.fold(pipeline, |pipeline, (name, anchored)| pipeline.with_anchor(name, anchored));
         } else {
@@ -115,6 +122,7 @@ impl Task {
             mode,
             pipeline,
             batching,
+            execution,
             accumulation: accumulation(&batching, options).filter(|_| mode.trains()),
             inputs: needed.into_iter().map(|(_, input)| input.clone()).collect(),
             spare_inputs: spare.into_iter().map(|(_, input)| input.name.clone()).collect(),

@@ -17,7 +17,7 @@ const MOST_FIGURE: u64 = 1 << 40;
 
 type Setter = fn(&mut IpuTarget, u64);
 
-const FIGURES: [(&str, Setter); 11] = [
+const FIGURES: [(&str, Setter); 12] = [
     ("tiles_per_ipu", |ipu, figure| ipu.tiles_per_ipu = count(figure)),
     ("bytes_per_tile", |ipu, figure| ipu.bytes_per_tile = count(figure)),
     ("clock_hz", |ipu, figure| ipu.clock_hz = figure),
@@ -28,6 +28,7 @@ const FIGURES: [(&str, Setter); 11] = [
     ("link_bytes_per_second", |ipu, figure| ipu.link_bytes_per_second = figure),
     ("link_latency_ns", |ipu, figure| ipu.link_latency_ns = figure),
     ("host_bytes_per_second", |ipu, figure| ipu.host_bytes_per_second = figure),
+    ("off_chip_bytes_per_second", |ipu, figure| ipu.off_chip_bytes_per_second = figure),
     ("host_latency_ns", |ipu, figure| ipu.host_latency_ns = figure),
 ];
 

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use petgraph::graph::NodeIndex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Builder, Graph, GraphError, Node};
+use crate::{Builder, Graph, GraphError, Node, NodeId};
 
 impl Builder {
     /// Runs `build` in a scope, whose name leads the labels of the ops that it adds, as in `encoder/block1/fc`.
@@ -55,6 +56,12 @@ impl Builder {
 }
 
 impl Graph {
+    /// Gives `key` a `value` under `attribute` for one node that has been added.
+    pub fn annotate(&mut self, node: NodeId, attribute: &str, key: &str, value: &str) {
+        let origin = Arc::make_mut(self.nodes[NodeIndex::new(node.index())].origin.get_or_insert_default());
+        origin.attributes.entry(attribute.into()).or_default().insert(key.into(), value.into());
+    }
+
     /// Forgets which line of source each node came from.
     pub fn clear_locations(&mut self) {
         for origin in self.nodes.node_weights_mut().filter_map(|node| node.origin.as_mut()) {
@@ -77,6 +84,11 @@ impl Node {
     /// Its label and location as messages and profiles show them, such as `encoder/fc (model.py:12)`.
     pub fn provenance(&self) -> Option<Cow<'_, str>> {
         self.origin.as_ref()?.describe()
+    }
+
+    /// The value of `key` under `attribute`, if it has one.
+    pub fn attribute(&self, attribute: &str, key: &str) -> Option<&str> {
+        Some(self.origin.as_ref()?.attributes.get(attribute)?.get(key)?)
     }
 
     /// Each attribute, key and value that was set when it was added, sorted by attribute and then by key.

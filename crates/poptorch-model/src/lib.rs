@@ -30,5 +30,5 @@
 mod profile;
 mod sim;
 
-pub use profile::{Advice, Cost, Memory, MemoryKind, Moment, OpCost, Profile, TensorMemory};
+pub use profile::{Advice, Cost, Memory, MemoryKind, Moment, OpCost, PipelineCost, Profile, StageCost, TensorMemory};
 pub use sim::{Counts, Sim, SimError};

@@ -3,7 +3,7 @@
 use crate::key::{Initial, Support};
 use crate::table::{Row, row};
 use crate::value::Value;
-use crate::{OptionError, Options, OutputMode};
+use crate::{ExecutionMode, OptionError, Options, OutputMode, VirtualGraphMode};
 
 impl Options {
     /// Refuses the first option that is out of range, then one at odds with another, then one that cannot be honoured.
@@ -98,6 +98,12 @@ impl Options {
                 "use one replica";
             "tensors_liveness", "serial_phases_execution": |liveness, serial| whole(liveness) < 2 || flag(serial),
                 "only serial phases allow it";
+            "enablePipelining", "execution_mode": |_, _| self.pipelining() != Some(true)
+                || self.execution_mode().is_none_or(|mode| mode == ExecutionMode::Pipelined), "set only one of them";
+            "virtualGraphMode", "execution_mode": |_, _| self.virtual_graph_mode() != Some(VirtualGraphMode::ExecutionPhases)
+                || self.execution_mode().is_none_or(|mode| mode == ExecutionMode::Phased), "set only one of them";
+            "virtualGraphMode", "num_ipus": |_, ipus| self.virtual_graph_mode() != Some(VirtualGraphMode::Off)
+                || whole(ipus) == 1, "leave it unset, or use one IPU";
         }
         Ok(())
     }
@@ -107,19 +113,8 @@ impl Options {
     }
 
     fn check_support(&self, row: Row, value: &Value) -> Result<(), OptionError> {
-        let key = row.key();
-        let is_among = |allowed: &[&str]| match value {
-            Value::Entries(entries) => {
-                entries.iter().all(|(name, value)| allowed.contains(&&*format!("{name}={value}")))
-            }
-            _ => allowed.contains(&&*self.print(row)),
-        };
-        match key.support {
-            _ if *value == self.initial(row) => Ok(()),
-            Support::Sdk => Err(OptionError::ClosedSdk { key: key.name }),
-            Support::Later(allowed) if !is_among(allowed) => {
-                Err(OptionError::NotYetAvailable { key: key.name, value: self.print(row) })
-            }
+        match row.key().support {
+            Support::Sdk if *value != self.initial(row) => Err(OptionError::ClosedSdk { key: row.key().name }),
             _ => Ok(()),
         }
     }

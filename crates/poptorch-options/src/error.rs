@@ -13,8 +13,6 @@ pub enum OptionError {
     Kind { key: &'static str, expected: Kind, found: Kind, range: String },
     #[error("option `{key}` cannot be `{value}` while `{other}` is `{other_value}`; {cure}")]
     Conflict { key: &'static str, value: String, other: &'static str, other_value: String, cure: &'static str },
-    #[error("option `{key}` = `{value}` is not yet available; leave it unset")]
-    NotYetAvailable { key: &'static str, value: String },
     #[error("option `{key}` needs Graphcore's closed Poplar SDK; leave it unset")]
     ClosedSdk { key: &'static str },
     #[error("the options are not valid TOML: {problem}")]

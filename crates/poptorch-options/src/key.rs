@@ -37,8 +37,6 @@ pub(crate) enum Support {
     Setup,
     Needless,
     Sdk,
-    /// Not yet available, but for the default and these values, which ask for nothing more than it does.
-    Later(&'static [&'static str]),
 }
 
 /// What setting an option achieves.
@@ -51,8 +49,6 @@ pub enum Status {
     Needless,
     /// It needs Graphcore's closed SDK, so a session refuses any value but the default.
     ClosedSdk,
-    /// A session refuses the values that ask for the feature behind it.
-    NotYetAvailable,
 }
 
 /// The type of an option's value.
@@ -115,7 +111,6 @@ impl Key {
             Support::Effect | Support::Setup => Status::Effective,
             Support::Needless => Status::Needless,
             Support::Sdk => Status::ClosedSdk,
-            Support::Later(_) => Status::NotYetAvailable,
         }
     }
 
@@ -177,7 +172,6 @@ impl fmt::Display for Status {
             Self::Effective => "has effect",
             Self::Needless => "needless hint",
             Self::ClosedSdk => "needs the closed SDK",
-            Self::NotYetAvailable => "not yet available",
         })
     }
 }

@@ -45,3 +45,4 @@ pub use typed::{
     OutputMode, PartialsType, PatternsLevel, ProductPrecision, Reduction, SyncPattern, SyntheticData, TensorClass,
     TrackedGradients,
 };
+pub use typed::{ExecutionMode, Liveness, Overlap, Recomputation, TensorLocation, UpdateSchedule, VirtualGraphMode};

@@ -31,6 +31,15 @@ pub enum LowerError {
     StateType { name: String, first: Box<TensorType>, second: Box<TensorType> },
     #[error("the available memory proportion is {found}; give a number from 0 to 1")]
     MemoryProportion { found: f64 },
+    #[error("{io_tiles} IO tiles leave none of an IPU's {tiles} for computing; lower `numIOTiles`, or use more tiles")]
+    TooManyIoTiles { io_tiles: usize, tiles: usize },
+    #[error("`{tensor}` is to pass through the IO tiles, but there are none; set `numIOTiles` to 32 or more")]
+    NoIoTiles { tensor: String },
+    #[error(
+        "{state} is read in stage {read} and updated in stage {written}, so in a pipeline later micro-batches would \
+         read an old value; put both in one stage, or set `execution_mode` to Sharded"
+    )]
+    StateAcrossStages { state: String, read: usize, written: usize },
     #[error(transparent)]
     Graph(#[from] poptorch_ir::GraphError),
     #[error(transparent)]

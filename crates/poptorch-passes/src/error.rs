@@ -49,5 +49,7 @@ pub enum PassError {
     #[error(transparent)]
     Graph(#[from] GraphError),
     #[error(transparent)]
+    Placement(#[from] crate::PlacementError),
+    #[error(transparent)]
     Optimizer(#[from] OptimizerError),
 }

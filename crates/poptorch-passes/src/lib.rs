@@ -1,7 +1,7 @@
 //! Graph to graph: from a model to the scheduled primitives of one step.
 //!
-//! Start at [`Pipeline`], whose `run` lists the passes in order. This crate decides what is computed and in which
-//! order, never how or where, so it may not depend on layouts in memory, kernels, the engine or devices.
+//! Start at [`Pipeline`], whose `run` lists the passes in order. This crate decides what is computed, in which
+//! order and on which IPU, never how, so it may not depend on layouts in memory, kernels, the engine or devices.
 //!
 //! ```
 //! use poptorch_ir::{Builder, Dim};
@@ -27,6 +27,7 @@ mod accumulate;
 mod anchors;
 mod autodiff;
 mod batch_norm;
+mod checkpoints;
 mod common;
 mod dead;
 mod defer;
@@ -47,6 +48,7 @@ mod recompute;
 mod reshapes;
 mod schedule;
 mod serialise;
+mod spread;
 mod stochastic;
 mod sums;
 #[cfg(test)]
@@ -62,4 +64,5 @@ pub use halves::Halves;
 pub use pipeline::Pipeline;
 pub use precision::Precision;
 pub use serialise::{BatchSlices, Serialiser};
+pub use spread::PlacementError;
 pub use watch::Stage;

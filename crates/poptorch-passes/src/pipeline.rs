@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use poptorch_ir::{Builder, Graph, GraphError, TensorId};
 use poptorch_optim::Optimizer;
+use poptorch_options::{ExecutionMode, Options, Recomputation};
 use poptorch_tensor::TensorType;
 
 use crate::anchors::{outputs_of_kind, return_updated};
@@ -19,10 +20,11 @@ use crate::precision::Precision;
 use crate::recompute::recompute;
 use crate::reshapes::sink_reshapes;
 use crate::schedule::schedule;
+use crate::spread::Spread;
 use crate::sums::merge_sums;
 use crate::views::simplify_views;
 use crate::watch::{Stage, Watcher};
-use crate::{Accumulation, Anchored, PassError, Serialiser};
+use crate::{Accumulation, Anchored, PassError, Serialiser, checkpoints};
 
 /// Turns a model into the step that is run for one set of input shapes.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +36,8 @@ pub struct Pipeline {
     fuses: bool,
     precision: Precision,
     serialiser: Serialiser,
+    spread: Option<Spread>,
+    recomputation: Recomputation,
     watcher: Watcher,
     anchors: Vec<(String, Anchored)>,
 }
@@ -49,8 +53,19 @@ macro_rules! pass {
 impl Pipeline {
     /// For a step that gives the graph's outputs, and its loss if it has one, and changes no state.
     pub fn inference() -> Self {
-        let (precision, serialiser, watcher) = Default::default();
-        Self { optimizer: None, keeps_updates: false, fuses: true, precision, serialiser, watcher, anchors: Vec::new() }
+        let (precision, serialiser, spread, watcher, anchors) = Default::default();
+        let recomputation = Recomputation::None;
+        Self {
+            optimizer: None,
+            keeps_updates: false,
+            fuses: true,
+            precision,
+            serialiser,
+            spread,
+            recomputation,
+            watcher,
+            anchors,
+        }
     }
 
     /// As [`inference`](Self::inference), but the step makes the updates that the graph itself gives its state.
@@ -78,6 +93,16 @@ impl Pipeline {
         Self { serialiser, ..self }
     }
 
+    /// Places every op on one of the IPUs that `options` give, for execution in `mode`.
+    pub fn with_spread(self, mode: ExecutionMode, options: &Options) -> Self {
+        Self { spread: Some(Spread::new(mode, options)), ..self }
+    }
+
+    /// Sets what a training step computes again, besides the ops that the model marks.
+    pub fn with_recomputation(self, recomputation: Recomputation) -> Self {
+        Self { recomputation, ..self }
+    }
+
     /// Makes a training step return, as its `output`, what is `anchored` on that output's tensor.
     pub fn with_anchor(mut self, output: impl Into<String>, anchored: Anchored) -> Self {
         self.anchors.push((output.into(), anchored));
@@ -93,7 +118,8 @@ impl Pipeline {
     pub fn program_settings(&self) -> Vec<(String, String)> {
         let optimizer = self.optimizer.iter().flat_map(Optimizer::program_settings);
         let anchors = self.anchors.iter().map(|(name, anchored)| (format!("anchor `{name}`"), format!("{anchored:?}")));
-        optimizer.map(|(name, value)| (format!("the optimizer's {name}"), value)).chain(anchors).collect()
+        let spread = self.spread.iter().map(|spread| ("the spread over IPUs".into(), spread.describe()));
+        optimizer.map(|(name, value)| (format!("the optimizer's {name}"), value)).chain(anchors).chain(spread).collect()
     }
 
     /// For a graph inside one of the step's loops or conditionals: inference, fused and rounded as the step is.
@@ -172,7 +198,11 @@ impl Pipeline {
         let graph = pass!("specialise", specialise(&self.forward(model)?, model, inputs));
         let graph = self.serialiser.mark(graph)?;
         let narrowed = tracing::debug_span!("narrow").in_scope(|| self.fuses.then(|| graph.narrowed())).transpose()?;
-        narrowed.flatten().map_or(Ok(graph), |narrowed| verified("narrow", narrowed))
+        let mut graph = narrowed.flatten().map_or(Ok(graph), |narrowed| verified("narrow", narrowed))?;
+        if let Some(spread) = &self.spread {
+            graph = pass!("spread", spread.apply(graph, self.optimizer.is_some()));
+        }
+        Ok(checkpoints::mark(graph, self.recomputation, self.spread.is_some()))
     }
 
     /// The forward and backward passes of `model`, and each weight that they reach with its gradient.
@@ -211,6 +241,9 @@ impl Pipeline {
         graph = pass!("serialise", self.serialiser.run(graph));
         if self.fuses {
             graph = pass!("fuse", fuse(&graph));
+        }
+        if self.optimizer.is_some() {
+            graph = pass!("run_again", checkpoints::run_again(graph, self.recomputation));
         }
         graph = pass!("defer_updates", defer_updates(&graph));
         self.watcher.show(Stage::Unscheduled, &graph);

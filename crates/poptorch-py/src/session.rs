@@ -200,13 +200,19 @@ impl Session {
         ]
     }
 
-    /// The estimated cycles of one device iteration and the report on them, or `None` if the device has no tiles.
+    /// The estimated cycles of one step and the report on them, or `None` if the device has no tiles.
     fn ipu_profile(&self, py: Python<'_>) -> PyResult<Option<(u64, String)>> {
         let inputs: Vec<(&str, TensorType)> = self.ports.inputs().map(|(name, ty)| (name, ty.clone())).collect();
         py.detach(|| {
             self.with(|session| match session.ipu_profile(self.mode, &inputs) {
                 Err(Error::NoTiles) => Ok(None),
-                profile => profile.map(|profile| Some((profile.cycles(), profile.to_string()))).map_err(raise),
+                profile => {
+                    let profile = profile.map_err(raise)?;
+                    // The profile of pipelined inference has all the device iterations.
+                    let is_whole = profile.pipeline().is_some() && session.optimizer().is_none();
+                    let runs = if is_whole { 1 } else { session.options().device_iterations() as u64 };
+                    Ok(Some((profile.cycles().saturating_mul(runs), profile.to_string())))
+                }
             })
         })
     }

@@ -62,6 +62,7 @@ FORWARDED = {
     "_Popart.set('matmulOptions', {'partialsType': 'half', 'enableFastReduce': 'true'})": {
         "matmulOptions": "partialsType=half"
     },
+    "_Popart.set('autoRecomputation', 3)": {"autoRecomputation": "Pipeline"},
     "_Popart.setPatterns({'TiedGather': True}, 1)": {"patterns_level": "Minimal", "patterns": "TiedGather=true"},
     "_Popart.setEngineOptions({'debug.floatPointOpException': 'true'})": {"enableFloatingPointChecks": "true"},
 }
@@ -71,7 +72,6 @@ PLACEMENT_HINTS = {
     "TensorLocations.setWeightLocation(OFF_CHIP)": "location_weight",
     "TensorLocations.setOptimizerLocation(OFF_CHIP)": "location_optimizer",
     "TensorLocations.setAccumulatorLocation(OFF_CHIP)": "location_accumulator",
-    "_Popart.set('autoRecomputation', 3)": "autoRecomputation",
 }
 OTHER_HINTS = {
     "setAvailableMemoryProportion({'IPU0': 0.1, 'IPU1': 0.2})": "available_memory_proportion",
@@ -210,9 +210,8 @@ def test_the_cpu_accepts_a_hint_and_says_so_once(call, key, caplog):
 
 
 @pytest.mark.parametrize(("call", "key"), PLACEMENT_HINTS.items())
-def test_an_ipu_refuses_a_hint_that_would_change_its_figures(call, key):
-    with pytest.raises(poptorch.Error, match=f"ipu-model.*{key}.*run on the CPU"):
-        apply(call).useIpuModel(True)._native(True)
+def test_an_ipu_takes_a_hint_that_the_cpu_does_not(call, key):
+    assert apply(call).useIpuModel(True)._native(True).get(key) != apply(call)._native(True).get(key)
 
 
 def test_a_hint_that_asks_for_nothing_is_not_logged(caplog):

@@ -83,7 +83,6 @@ def test_ops_are_tagged_with_their_ipus(function, strategy, expected):
         (on_ipus(0, 1, 0), options_for(iterations=2), poptorch.Error, r"number of pipeline stages \(3\)"),
         (on_ipus(0, 2), options_for(), poptorch.Error, "must reserve a minimum of 4"),
         (on_ipus(0, 63), options_for().replicationFactor(2), poptorch.Error, "Too many IPUs requested"),
-        (on_ipus(0, 1), options_for().useIpuModel(True), poptorch.Error, "not yet available"),
     ],
 )
 def test_mistakes_are_named(function, options, kind, words):

@@ -27,19 +27,22 @@ pub(crate) struct Trial<'a> {
     pub(crate) optimizer: Optimizer,
     /// Options for both devices.
     pub(crate) settings: &'a str,
+    /// Options for the simulator alone.
+    pub(crate) own: &'a str,
     /// The number of training steps.
     pub(crate) steps: usize,
 }
 
 impl<'a> Trial<'a> {
     pub(crate) fn new(graph: &'a Graph, inputs: &'a Inputs) -> Self {
-        Self { graph, inputs, optimizer: bold_optimizer(), settings: "", steps: 1 }
+        Self { graph, inputs, optimizer: bold_optimizer(), settings: "", own: "", steps: 1 }
     }
 
     /// Checks inference and, if there is anything to train, training. Returns whether there was.
     pub(crate) fn assert_agrees(&self, case: &str, tiles: usize) -> bool {
         let what = |part: &str| format!("{part} on {tiles} tiles of {case}");
-        let (mut cpu, mut sim) = (self.session(""), self.session(&format!("device=sim tiles_per_ipu={tiles}")));
+        let (mut cpu, mut sim) =
+            (self.session(""), self.session(&format!("device=sim tiles_per_ipu={tiles} {}", self.own)));
         let found = sim.infer(&io(self.inputs)).unwrap_or_else(|error| panic!("{error}: {}", what("inference")));
         let expected = cpu.infer(&io(self.inputs)).unwrap();
         expected.iter().for_each(|(name, value)| assert_alike(&what(name), &found[name], value));

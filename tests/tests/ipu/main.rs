@@ -12,3 +12,4 @@ mod products;
 mod properties;
 mod published;
 mod serialisation;
+mod spread;

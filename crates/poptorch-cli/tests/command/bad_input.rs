@@ -130,11 +130,7 @@ fn wrong_calls_exit_with_2() {
 
 #[test]
 fn what_is_still_to_come_says_so() {
-    let train = format!("{TRAIN} --input data.npz --labels y");
-    let commands = ["fit linear.onnx"];
-    let flags = "--device=sim --ipus=2";
-    let lines = commands.map(|command| (command, "")).into_iter().chain(flags.split(", ").map(|flag| (&*train, flag)));
-    check(2, &lines.map(|(start, rest)| (start, rest, &["not yet available"][..])).collect::<Vec<_>>());
+    check(2, &[("fit linear.onnx", "", &["not yet available"][..])]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod bad_input;
 mod checkpoints;
 mod devices;
 mod folder;
+mod ipus;
 mod options;
 mod profile;
 mod purposes;

@@ -40,7 +40,7 @@ fn bad_options_are_explained_and_nothing_is_written() {
         ("--options absent.toml", 1, "cannot read the options in absent.toml"),
         ("--options broken.toml", 2, "broken.toml: the options are not valid TOML"),
         ("--options slip.toml", 2, "slip.toml: there is no option `treads`; did you mean `threads`?"),
-        ("--option execution_mode=Phased", 2, "`execution_mode` = `Phased` is not yet available"),
+        ("--option execution_mode=Phased --option enablePipelining=true", 2, "set only one of them"),
         ("--option engineOptions.a=b", 2, "closed Poplar SDK"),
         ("--option gradient_accumulation=2 --option accumulationFactor=3", 2, "two values"),
         ("--option compileEngine=false", 1, "`compileEngine`"),

@@ -5,7 +5,7 @@ use std::fmt;
 
 use poptorch_primitive::Primitive;
 use poptorch_program::Storage;
-use poptorch_program::ipu::{Action, IpuTarget, IpuVersion, TileProgram, Work};
+use poptorch_program::ipu::{Action, IpuTarget, IpuVersion, Step, TileProgram, Work};
 use poptorch_tensor::DType;
 
 use super::{MemoryKind, Profile};
@@ -46,6 +46,12 @@ pub enum Advice {
     MoreTiles,
     /// Use an IPU with more memory.
     LargerIpu,
+    /// Spread the model over more IPUs.
+    MoreIpus,
+    /// Have the backward pass compute activations again.
+    Recompute,
+    /// Keep the optimizer's state off chip.
+    OptimizerOffChip,
     /// The weights or the code are too much for one IPU.
     SmallerModel,
 }
@@ -54,6 +60,8 @@ pub enum Advice {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Traits {
     trains: bool,
+    /// The matmuls and convolutions. A layer has one, or three in training.
+    products: usize,
     /// Whether the worst tile peaks in an op that has a product, and whether that sums halves in `f32`.
     peaks_in_product: bool,
     has_wide_partials: bool,
@@ -70,6 +78,10 @@ impl Traits {
         let trains = program.variables().any(|(_, variable)| variable.storage == Storage::Loss);
         let (mut traits, steps) = (Self { trains, ..Self::default() }, program.moments());
         let Some(peak) = steps.get(peak_moment) else { return traits };
+        let is_product = |step: &&&Step| {
+            step.flops.is_some_and(|flops| flops > 0) && (step.op.starts_with("conv") || &*step.op == "matmul")
+        };
+        traits.products = steps.iter().filter(is_product).count();
         for step in &steps {
             let Action::Compute(works) = &step.action else { continue };
             let is_peak = step.label == peak.label && step.op == peak.op;
@@ -111,7 +123,9 @@ impl Profile {
         let (memory, traits, target) = (&self.tile_memory[self.worst_tile], self.traits, &self.target);
         let (all, room) = (memory.total(), target.bytes_per_tile as u64);
         let passing = memory[MemoryKind::Temporaries].saturating_add(memory[MemoryKind::Buffers]);
-        let by_rows = passing.saturating_add(memory[MemoryKind::ResidentData]);
+        let waiting = memory[MemoryKind::Temporaries].saturating_add(memory[MemoryKind::Stashes]);
+        let by_rows =
+            passing.saturating_add(memory[MemoryKind::ResidentData]).saturating_add(memory[MemoryKind::Stashes]);
         let for_training = memory[MemoryKind::OptimizerState].saturating_add(memory[MemoryKind::Accumulators]);
         let wide = self.tensors.iter().filter(|tensor| matches!(tensor.ty.dtype, DType::F32 | DType::F64));
         let wide = wide.map(|tensor| tensor.worst_tile_bytes).fold(0, u64::saturating_add);
@@ -138,7 +152,10 @@ impl Profile {
             (Advice::HalfPartials, only(traits.has_wide_partials, of_product / 2)),
             (Advice::HalfPrecision, only(!has_halves, wide / 2)),
             (Advice::LeanerOptimizer, memory[MemoryKind::OptimizerState]),
+            (Advice::OptimizerOffChip, memory[MemoryKind::OptimizerState]),
             (Advice::Freeze, for_training / 2),
+            (Advice::Recompute, only(traits.trains && traits.products > 6, waiting / 3)),
+            (Advice::MoreIpus, only(traits.products > target.ipus * if traits.trains { 3 } else { 1 }, all / 3)),
             (
                 Advice::NoAccumulation,
                 only(memory[MemoryKind::Accumulators] > by_rows, memory[MemoryKind::Accumulators]),
@@ -175,6 +192,9 @@ impl fmt::Display for Advice {
             Self::Freeze => "training fewer weights (--freeze)",
             Self::MoreTiles => "more tiles (--tiles)",
             Self::LargerIpu => "an IPU with more memory (--ipu-version ipu2)",
+            Self::MoreIpus => "more IPUs (--ipus)",
+            Self::Recompute => "recomputation (--option autoRecomputation=RecomputeAll)",
+            Self::OptimizerOffChip => "the optimizer's state off chip (--option location_optimizer.onChip=0)",
             Self::SmallerModel => "a smaller model, as its weights and code are too much for these tiles",
         })
     }

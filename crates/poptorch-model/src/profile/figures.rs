@@ -19,12 +19,20 @@ pub struct Cost {
     pub sync_cycles: u64,
     /// Cycles in which data is streamed to or from the host.
     pub host_cycles: u64,
+    /// Cycles in which data is fetched from memory off chip, or evicted to it.
+    pub off_chip_cycles: u64,
+    /// Cycles in which replicas combine their tensors.
+    pub collective_cycles: u64,
     /// The bytes that vertices get from other tiles or write to them. A multicast counts for each receiver.
     pub exchange_bytes: u64,
     /// The bytes that cross between IPUs. A multicast counts for each IPU that receives it.
     pub link_bytes: u64,
     /// The bytes streamed to and from the host.
     pub host_bytes: u64,
+    /// The bytes fetched from memory off chip and evicted to it.
+    pub off_chip_bytes: u64,
+    /// The bytes that a replica sends to other replicas.
+    pub collective_bytes: u64,
     /// The floating-point operations that the ops ask for, however they are cut. A multiply-accumulate is two.
     pub flops: u64,
 }
@@ -32,9 +40,17 @@ pub struct Cost {
 impl Cost {
     /// The cycles of every kind.
     pub fn cycles(&self) -> u64 {
-        [self.exchange_cycles, self.sync_cycles, self.host_cycles]
+        [self.exchange_cycles, self.sync_cycles, self.host_cycles, self.off_chip_cycles, self.collective_cycles]
             .into_iter()
             .fold(self.compute_cycles, u64::saturating_add)
+    }
+
+    /// Its bytes and arithmetic, with the cycles of `time`.
+    pub(super) fn in_time(self, time: &Self) -> Self {
+        let Self {
+            compute_cycles, exchange_cycles, sync_cycles, host_cycles, off_chip_cycles, collective_cycles, ..
+        } = *time;
+        Self { compute_cycles, exchange_cycles, sync_cycles, host_cycles, off_chip_cycles, collective_cycles, ..self }
     }
 
     pub(super) fn add(&mut self, other: &Self, runs: u64) {
@@ -46,11 +62,41 @@ impl Cost {
             (&mut self.exchange_bytes, other.exchange_bytes),
             (&mut self.link_bytes, other.link_bytes),
             (&mut self.host_bytes, other.host_bytes),
+            (&mut self.off_chip_cycles, other.off_chip_cycles),
+            (&mut self.collective_cycles, other.collective_cycles),
+            (&mut self.off_chip_bytes, other.off_chip_bytes),
+            (&mut self.collective_bytes, other.collective_bytes),
             (&mut self.flops, other.flops),
         ] {
             *total = total.saturating_add(each.saturating_mul(runs));
         }
     }
+}
+
+/// How the micro-batches pass through the stages of a pipeline.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PipelineCost {
+    /// The micro-batches that pass.
+    pub micro_batches: u64,
+    /// The steps that this takes, with those that fill and drain it.
+    pub steps: u64,
+    /// The time of those steps, each of which lasts as long as its slowest IPU.
+    pub cycles: u64,
+    /// The forward stages, then the backward ones.
+    pub stages: Vec<StageCost>,
+}
+
+/// One stage of a pipeline.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StageCost {
+    /// What reports call it.
+    pub name: String,
+    /// Where it runs.
+    pub ipu: usize,
+    /// Its time on one micro-batch.
+    pub cycles: u64,
 }
 
 /// One step of the program, and the memory in use while it runs.

@@ -22,6 +22,8 @@ pub enum MemoryKind {
     Constants,
     /// Inputs and outputs that are never streamed.
     ResidentData,
+    /// What waits for a later stage of a pipeline.
+    Stashes,
     /// Variables that are alive only for a while: activations, gradients, partial sums and streamed data.
     Temporaries,
     /// Copies of operands that are kept on other tiles, for the length of a step.
@@ -41,12 +43,13 @@ pub enum MemoryKind {
 }
 
 impl MemoryKind {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Weights,
         Self::OptimizerState,
         Self::Accumulators,
         Self::Constants,
         Self::ResidentData,
+        Self::Stashes,
         Self::Temporaries,
         Self::Buffers,
         Self::VertexCode,
@@ -65,6 +68,7 @@ impl MemoryKind {
             Self::Accumulators => "gradient accumulators",
             Self::Constants => "constants",
             Self::ResidentData => "resident data",
+            Self::Stashes => "stashes",
             Self::Temporaries => "temporaries",
             Self::Buffers => "operand buffers",
             Self::VertexCode => "vertex code",
@@ -90,6 +94,7 @@ impl MemoryKind {
                 _ => Self::Weights,
             },
             Storage::Constant(_) => Self::Constants,
+            Storage::Scratch => Self::Stashes,
             _ => Self::ResidentData,
         }
     }

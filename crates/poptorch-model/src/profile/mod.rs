@@ -15,6 +15,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 mod text;
+mod timeline;
 mod traffic;
 mod turn;
 mod walk;
@@ -22,7 +23,7 @@ mod walk;
 use poptorch_program::ipu::{IpuTarget, TileProgram};
 
 pub use advice::Advice;
-pub use figures::{Cost, Moment, OpCost, TensorMemory};
+pub use figures::{Cost, Moment, OpCost, PipelineCost, StageCost, TensorMemory};
 pub use memory::{Memory, MemoryKind};
 
 /// The memory and the cycles of a [`TileProgram`]. It prints as a report.
@@ -33,6 +34,8 @@ pub use memory::{Memory, MemoryKind};
 pub struct Profile {
     target: IpuTarget,
     cost: Cost,
+    pipeline: Option<PipelineCost>,
+    off_chip_memory: u64,
     moments: Vec<Moment>,
     ops: Vec<OpCost>,
     tensors: Vec<TensorMemory>,
@@ -52,7 +55,7 @@ impl Profile {
 
     /// The profile of `runs[n]` runs of routine `n`. Routines past the end of the list do not run.
     ///
-    /// Memory is that of the whole program, whatever runs.
+    /// Memory is that of the whole program, whatever runs. The stages of a pipeline all run as often as the first.
     pub fn with_runs(program: &TileProgram, runs: &[usize]) -> Self {
         walk::profile(program, runs)
     }
@@ -72,9 +75,19 @@ impl Profile {
         self.tile_bytes.iter().filter(|&&bytes| bytes > self.target.bytes_per_tile as u64).count()
     }
 
-    /// Cycles by kind, bytes moved and arithmetic, in all.
+    /// Cycles by kind, bytes moved and arithmetic, in all. Of work that overlaps, only the longest has its cycles here.
     pub fn cost(&self) -> &Cost {
         &self.cost
+    }
+
+    /// Its pipeline, if it has one.
+    pub fn pipeline(&self) -> Option<&PipelineCost> {
+        self.pipeline.as_ref()
+    }
+
+    /// The bytes of the variables that are off chip.
+    pub fn off_chip_memory(&self) -> u64 {
+        self.off_chip_memory
     }
 
     /// The cycles of every kind.

@@ -5,7 +5,7 @@ use std::fmt::{self, Formatter};
 
 use super::advice::HALF_PARTIALS;
 use super::text::{bytes, name, number, share, table, time};
-use super::{Cost, Profile};
+use super::{Cost, PipelineCost, Profile};
 
 /// The rows of each list of ops or tensors.
 const LISTED: usize = 10;
@@ -38,6 +38,16 @@ impl Profile {
         writeln!(f, "target  {target} of {room}, at {clock} GHz")?;
         writeln!(f, "fits    {}: {} ({fullness})", if self.fits() { "yes" } else { "NO" }, self.verdict())?;
         writeln!(f, "time    {}, {} cycles", time(self.seconds()), number(self.cycles()))?;
+        if let Some(PipelineCost { micro_batches, steps, stages, .. }) = &self.pipeline {
+            writeln!(
+                f,
+                "        {steps} pipeline steps, for {micro_batches} micro-batches in {} stages",
+                stages.len()
+            )?;
+        }
+        if self.off_chip_memory > 0 {
+            writeln!(f, "kept    {} off chip", bytes(self.off_chip_memory))?;
+        }
         write!(f, "work    {} FLOP, at {:.3} TFLOP/s", number(cost.flops), self.tflops())?;
         match self.traits.partials {
             [true, false] => write!(f, "\nsums    f16 products use f32 partials; for half partials: {HALF_PARTIALS}"),
@@ -74,7 +84,12 @@ impl Profile {
             ("sync", cost.sync_cycles, String::new()),
             ("host transfer", cost.host_cycles, bytes(cost.host_bytes)),
         ];
-        let rows = kinds.into_iter().map(|(kind, cycles, moved)| {
+        let rare = [
+            ("off chip", cost.off_chip_cycles, cost.off_chip_bytes),
+            ("between replicas", cost.collective_cycles, cost.collective_bytes),
+        ];
+        let rare = rare.into_iter().filter(|kind| kind.2 > 0).map(|(kind, cycles, moved)| (kind, cycles, bytes(moved)));
+        let rows = kinds.into_iter().chain(rare).map(|(kind, cycles, moved)| {
             let seconds = cycles as f64 / self.target.clock_hz as f64;
             [kind.into(), number(cycles), share(cycles, self.cycles()), time(seconds), moved]
         });
@@ -85,11 +100,33 @@ impl Profile {
         Ok(())
     }
 
+    fn write_ipus(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (target, mut busy) = (&self.target, vec![0_u64; self.target.ipus]);
+        let rows =
+            self.tile_bytes.chunks(target.tiles_per_ipu).enumerate().filter(|_| target.ipus > 1).map(|(ipu, tiles)| {
+                let most = tiles.iter().copied().max().unwrap_or(0);
+                let all = tiles.iter().copied().fold(0, u64::saturating_add);
+                [format!("IPU {ipu}"), bytes(all), bytes(most), share(most, target.bytes_per_tile as u64)]
+            });
+        table(f, ["Memory by IPU", ">all tiles", ">fullest tile", ">of its room"], rows)?;
+        let Some(pipeline) = &self.pipeline else { return Ok(()) };
+        for stage in &pipeline.stages {
+            let own = stage.cycles.saturating_mul(pipeline.micro_batches);
+            busy.get_mut(stage.ipu).into_iter().for_each(|busy| *busy = busy.saturating_add(own));
+        }
+        let rows = pipeline.stages.iter().map(|stage| {
+            let busy = share(busy.get(stage.ipu).copied().unwrap_or(0), pipeline.cycles);
+            [name(&stage.name), stage.ipu.to_string(), number(stage.cycles), busy]
+        });
+        table(f, ["Stages", ">IPU", ">cycles", ">IPU busy"], rows)
+    }
+
     fn write_lists(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        // With overlap, the ops take longer than the whole.
+        let all_ops = self.ops.iter().map(|op| op.cost.cycles()).fold(0, u64::saturating_add);
         let rows = self.ops.iter().take(LISTED).map(|op| {
             let (Cost { compute_cycles, exchange_cycles, .. }, cycles) = (op.cost, op.cost.cycles());
-            let (part, compute, exchange) =
-                (share(cycles, self.cycles()), number(compute_cycles), number(exchange_cycles));
+            let (part, compute, exchange) = (share(cycles, all_ops), number(compute_cycles), number(exchange_cycles));
             [name(&op.label), name(&op.op), number(cycles), part, compute, exchange]
         });
         table(f, ["Costliest ops", "op", ">cycles", ">share", ">compute", ">exchange"], rows)?;
@@ -106,6 +143,7 @@ impl fmt::Display for Profile {
         self.write_summary(f)?;
         self.write_memory(f)?;
         self.write_cycles(f)?;
+        self.write_ipus(f)?;
         self.write_lists(f)?;
         table(f, ["To make it fit, try"], self.advice().iter().map(|advice| [advice.to_string()]))?;
         write!(f, "\n\nThese are estimates from a model of the IPU, not measurements on one.")

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use poptorch_program::ipu::{Action, Lifetime, Mapping, Step, TileProgram, cost};
+use poptorch_program::ipu::{Action, CollectiveKind, Lifetime, Mapping, Step, TileProgram, cost};
 use poptorch_program::{Operand, VariableId};
 use rustc_hash::FxHashMap;
 
@@ -12,15 +12,25 @@ use super::compute::Computes;
 use super::ledger::{Ledger, Share};
 use super::owners::elements_by_tile;
 use super::tally::Tally;
+use super::timeline::{self, Timeline};
 use super::turn::Turn;
 use super::{Cost, MemoryKind, Moment, OpCost, Profile, TensorMemory};
 
 pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
     let (target, lifetimes) = (program.target(), program.lifetimes());
     let mut walk = Walk::new(program, &lifetimes);
-    for (number, routine) in program.routines().iter().enumerate() {
-        walk.steps(&routine.steps, runs.get(number).map_or(0, |&runs| runs as u64), Code::Own);
-    }
+    let runs_of = |routine: usize| runs.get(if routine < program.stages().len() { 0 } else { routine });
+    let timed = program.routines().iter().enumerate().map(|(number, routine)| {
+        let (runs, mut timeline) = (runs_of(number).map_or(0, |&runs| runs as u64), Timeline::new(target.ipus));
+        for step in &routine.steps {
+            let (first, mut cost) = (walk.moments.len(), Cost::default());
+            walk.steps(std::slice::from_ref(step), runs, Code::Own);
+            walk.moments[first..].iter().for_each(|moment| cost.add(&moment.cost, moment.runs / runs.max(1)));
+            timeline.add(step, &cost);
+        }
+        (timeline, runs)
+    });
+    let (time, pipeline) = timeline::total(program, &timed.collect::<Vec<_>>());
     let Walk { ledger, moments, mut shares, .. } = walk;
 
     let fullest = ledger.finish();
@@ -48,9 +58,13 @@ pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
 
     let (ops, mut cost) = (by_op(&moments), Cost::default());
     ops.iter().for_each(|op| cost.add(&op.cost, 1));
+    let off_chip = program.variables().filter(|(_, variable)| variable.is_off_chip);
+    let off_chip = off_chip.map(|(_, it)| (it.ty.bytes().unwrap_or(usize::MAX) as u64).saturating_mul(it.depth as u64));
     Profile {
         target: target.clone(),
-        cost,
+        cost: cost.in_time(&time),
+        pipeline,
+        off_chip_memory: off_chip.fold(0, u64::saturating_add),
         ops,
         tensors,
         tile_memory: fullest.iter().map(|tile| tile.memory).collect(),
@@ -164,6 +178,20 @@ impl<'a> Walk<'a> {
                     cost.add(&self.stream(&operands.iter().map(viewed).collect::<Vec<_>>(), code), 1);
                 }
             }
+            Action::Fetch { to: operand, .. } | Action::Evict { from: operand, .. } => {
+                let streamed = self.stream(&[(operand.variable, operand.layout.shape().elements())], code);
+                (cost.off_chip_bytes, cost.sync_cycles) = (streamed.host_bytes, streamed.sync_cycles);
+                cost.off_chip_cycles = cost::off_chip_cycles(target, cost.off_chip_bytes);
+            }
+            Action::Collective { collective, inputs, outputs } => {
+                let whole = if collective.kind == CollectiveKind::AllGather { outputs } else { inputs };
+                let shard = |x: &Operand| (x.variable, collective.shard_elements(x.layout.shape().elements()));
+                let streamed = self.stream(&whole.iter().map(shard).collect::<Vec<_>>(), code);
+                cost.collective_bytes = streamed.host_bytes.saturating_mul(collective.rounds());
+                cost.collective_cycles =
+                    cost::link_cycles(target, streamed.host_bytes).saturating_mul(collective.rounds());
+                cost.sync_cycles = streamed.sync_cycles;
+            }
             Action::Unchanged { .. } => {}
             control => {
                 cost.sync_cycles = if matches!(control, Action::If { .. }) { target.sync_cycles } else { 0 };
@@ -209,7 +237,8 @@ struct Shares<'a> {
 impl Shares<'_> {
     fn of(&mut self, id: VariableId) -> Vec<Share> {
         let variable = self.program.variable(id);
-        let ((mapping, turn), size) = (Turn::of_mapping(&variable.mapping), variable.ty.dtype.size());
+        let ((mapping, turn), size) =
+            (Turn::of_mapping(&variable.mapping), variable.ty.dtype.size().saturating_mul(variable.depth));
         let elements = self.known.get(mapping.clone(), || {
             self.tally.clear();
             elements_by_tile(&mapping, |tile, elements| self.tally.add(tile, elements));

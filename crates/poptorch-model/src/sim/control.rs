@@ -10,6 +10,7 @@ use poptorch_tensor::{Tensor, TensorType};
 use super::SimError;
 use super::compute::{call, compute, overlap, unwritten};
 use super::machine::{Machine, Selection};
+use super::replicas::{Peers, combine};
 use super::tile::poisoned;
 
 /// When each variable that comes and goes is given memory.
@@ -43,6 +44,7 @@ pub(super) struct Run<'a> {
     schedule: &'a Schedule,
     machine: &'a mut Machine,
     host: &'a mut [Option<Tensor>],
+    peers: Option<&'a Peers>,
     alive: Vec<&'a (VariableId, RangeInclusive<usize>)>,
     /// The number of the schedule's lives that have begun.
     begun: usize,
@@ -54,8 +56,9 @@ impl<'a> Run<'a> {
         schedule: &'a Schedule,
         machine: &'a mut Machine,
         host: &'a mut [Option<Tensor>],
+        peers: Option<&'a Peers>,
     ) -> Self {
-        Self { program, schedule, machine, host, alive: Vec::new(), begun: 0 }
+        Self { program, schedule, machine, host, peers, alive: Vec::new(), begun: 0 }
     }
 
     pub(super) fn routine(mut self, number: usize) -> Result<(), SimError> {
@@ -97,6 +100,16 @@ impl<'a> Run<'a> {
             Action::Load(variables) => variables.iter().try_for_each(|&variable| self.load(variable)),
             Action::Store(variables) => variables.iter().try_for_each(|&variable| self.store(step, variable)),
             Action::Host { function, inputs, outputs } => self.call_host(step, function, inputs, outputs),
+            Action::Fetch { from, to } => match self.machine.fetch(*from).cloned() {
+                Some(value) => self.upload(step, std::slice::from_ref(to), &[value]),
+                None => Err(SimError::NoValue { variable: self.program.variable(*from).name.clone() }),
+            },
+            Action::Evict { from, to } => self.download(step, from).map(|value| self.machine.evict(*to, value)),
+            Action::Collective { collective, inputs, outputs } => {
+                let given = inputs.iter().map(|input| self.download(step, input)).collect::<Result<_, _>>()?;
+                let types: Vec<_> = outputs.iter().map(|output| self.type_of(output)).collect();
+                self.upload(step, outputs, &combine(*collective, self.peers, given, &types)?)
+            }
             Action::Repeat { count, body } => (0..*count).try_for_each(|_| self.steps(body, inside).map(drop)),
             Action::Serial(trips) => trips.iter().try_fold(inside, |moment, trip| self.steps(trip, moment)).map(drop),
             Action::If { condition, then, otherwise } => match self.download(step, condition)?.bytes() {
@@ -143,6 +156,10 @@ impl<'a> Run<'a> {
         let inputs: Vec<_> = inputs.iter().map(|input| self.download(step, input)).collect::<Result<_, _>>()?;
         let mut results: Vec<_> = outputs.iter().map(|x| poisoned(self.type_of(x))).collect::<Result<_, _>>()?;
         call(function, &inputs, &mut results).map_err(|problem| SimError::of_call(step, &step.op, problem))?;
+        self.upload(step, outputs, &results)
+    }
+
+    fn upload(&mut self, step: &Step, outputs: &[Operand], results: &[Tensor]) -> Result<(), SimError> {
         for (output, result) in outputs.iter().zip(results) {
             if !self.machine.upload(&self.select(output), result.bytes()) {
                 return Err(overlap(self.machine, step, output.variable));

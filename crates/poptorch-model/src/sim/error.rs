@@ -32,6 +32,10 @@ pub enum SimError {
     ForeignVariable,
     #[error("there is no routine {routine}; the program has {routines}, counted from 0")]
     NoSuchRoutine { routine: usize, routines: usize },
+    #[error("a step is shared by {expected} replicas, but {found} are running; run that many with `Sim::together`")]
+    Replicas { expected: usize, found: usize },
+    #[error("another replica stopped before a step that they share; have all run the same routines")]
+    ReplicaStopped,
     #[error(transparent)]
     Program(#[from] TileError),
     #[error(transparent)]

@@ -19,6 +19,11 @@ pub(super) struct Machine {
     tiles: Vec<Tile>,
     /// By variable, while it is alive.
     allocations: Vec<Option<Arc<Allocation>>>,
+    /// The allocations of each stash, of which the present micro-batch's is also the variable's.
+    stashes: Vec<(VariableId, Vec<Arc<Allocation>>)>,
+    /// By variable and place in its ring.
+    off_chip: HashMap<(VariableId, usize), Tensor>,
+    micro_batch: usize,
     directories: HashMap<Mapping, Arc<Directory>>,
     /// Marks what the present step writes.
     stamp: Stamp,
@@ -81,7 +86,45 @@ impl Machine {
     pub(super) fn new(program: Arc<TileProgram>) -> Self {
         let tiles = (0..program.target().tiles()).map(|_| Tile::default()).collect();
         let allocations = vec![None; program.variables().len()];
-        Self { program, tiles, allocations, directories: HashMap::new(), stamp: Self::FIRST_STAMP, exchange_bytes: 0 }
+        let (stashes, off_chip, micro_batch, directories, exchange_bytes) = Default::default();
+        Self {
+            program,
+            tiles,
+            allocations,
+            stashes,
+            off_chip,
+            micro_batch,
+            directories,
+            stamp: Self::FIRST_STAMP,
+            exchange_bytes,
+        }
+    }
+
+    /// Gives memory to each value of a variable that is always alive.
+    pub(super) fn keep(&mut self, id: VariableId) -> Result<(), TensorError> {
+        let mut ring = Vec::new();
+        for _ in 0..self.program.variable(id).depth {
+            self.allocate(id)?;
+            ring.extend(self.allocations[id.index()].clone());
+        }
+        self.stashes.extend((ring.len() > 1).then_some((id, ring)));
+        Ok(())
+    }
+
+    /// Has every stash show the value of this micro-batch.
+    pub(super) fn turn_to(&mut self, micro_batch: usize) {
+        self.micro_batch = micro_batch;
+        for (id, ring) in &self.stashes {
+            self.allocations[id.index()] = Some(Arc::clone(&ring[micro_batch % ring.len()]));
+        }
+    }
+
+    pub(super) fn fetch(&self, id: VariableId) -> Option<&Tensor> {
+        self.off_chip.get(&(id, self.micro_batch % self.program.variable(id).depth))
+    }
+
+    pub(super) fn evict(&mut self, id: VariableId, value: Tensor) {
+        self.off_chip.insert((id, self.micro_batch % self.program.variable(id).depth), value);
     }
 
     pub(super) fn allocate(&mut self, id: VariableId) -> Result<(), TensorError> {
@@ -177,7 +220,7 @@ impl Machine {
 
     pub(super) fn counts(&self) -> Counts {
         let data_bytes = self.tiles.iter().map(|tile| tile.peak_bytes() as u64).collect();
-        Counts { exchange_bytes: self.exchange_bytes, data_bytes }
+        Counts { exchange_bytes: self.exchange_bytes, data_bytes, pipeline_steps: 0 }
     }
 
     pub(super) fn reset_counts(&mut self) {

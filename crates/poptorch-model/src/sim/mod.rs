@@ -8,6 +8,7 @@ mod directory;
 mod error;
 mod kernel;
 mod machine;
+mod replicas;
 mod tile;
 
 use std::sync::Arc;
@@ -32,6 +33,9 @@ pub struct Sim {
     machine: Machine,
     /// By variable: inputs that wait for their `Load`, and outputs that a `Store` has sent.
     host: Vec<Option<Tensor>>,
+    /// Present while it runs together with other replicas.
+    peers: Option<replicas::Peers>,
+    pipeline_steps: u64,
 }
 
 /// What a [`Sim`] has counted since it was made or reset.
@@ -42,6 +46,8 @@ pub struct Counts {
     pub exchange_bytes: u64,
     /// For each tile, the most that its variables and operand buffers took at once.
     pub data_bytes: Vec<u64>,
+    /// The steps of a pipeline in which some stage had a micro-batch.
+    pub pipeline_steps: u64,
 }
 
 impl Sim {
@@ -52,7 +58,7 @@ impl Sim {
         let mut host = vec![None; lifetimes.len()];
         for ((id, variable), lifetime) in program.variables().zip(&lifetimes) {
             if *lifetime == Lifetime::Always {
-                machine.allocate(id)?;
+                machine.keep(id)?;
             }
             match (&variable.storage, lifetime) {
                 (Storage::Constant(value), Lifetime::Always) => machine.fill(id, value.bytes()),
@@ -60,7 +66,15 @@ impl Sim {
                 _ => {}
             }
         }
-        Ok(Self { schedule: Schedule::new(&program, &lifetimes), program, lifetimes, machine, host })
+        Ok(Self {
+            schedule: Schedule::new(&program, &lifetimes),
+            program,
+            lifetimes,
+            machine,
+            host,
+            peers: None,
+            pipeline_steps: 0,
+        })
     }
 
     /// The program that it runs.
@@ -80,7 +94,9 @@ impl Sim {
             let (expected, found) = (Box::new(declared.ty.clone()), Box::new(value.ty()));
             return Err(SimError::Type { variable: name(), expected, found });
         }
-        if is_resident {
+        if declared.is_off_chip {
+            self.machine.evict(variable, value.to_tensor()?);
+        } else if is_resident {
             self.machine.fill(variable, value.bytes());
         } else {
             self.host[variable.index()] = Some(value.to_tensor()?);
@@ -94,7 +110,32 @@ impl Sim {
         if routine >= routines {
             return Err(SimError::NoSuchRoutine { routine, routines });
         }
-        Run::new(&self.program, &self.schedule, &mut self.machine, &mut self.host).routine(routine)
+        Run::new(&self.program, &self.schedule, &mut self.machine, &mut self.host, self.peers.as_ref()).routine(routine)
+    }
+
+    /// Takes so many micro-batches through the program's [pipeline](TileProgram::stages), or else its first routine.
+    ///
+    /// `run` is given the number of a routine and of a micro-batch. It writes that one's inputs, [runs](Self::run) the
+    /// routine, and reads its outputs.
+    pub fn for_micro_batches<E>(
+        &mut self,
+        count: usize,
+        mut run: impl FnMut(&mut Self, usize, usize) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let stages = self.program.stages().len();
+        for step in 0_usize.. {
+            let own = |stage| Some((stage, step.checked_sub(stage).filter(|&micro_batch| micro_batch < count)?));
+            let busy: Vec<_> = (0..stages.max(1)).filter_map(own).collect();
+            if busy.is_empty() {
+                break;
+            }
+            for (stage, micro_batch) in busy {
+                self.machine.turn_to(micro_batch);
+                run(self, stage, micro_batch)?;
+            }
+            self.pipeline_steps += u64::from(stages > 0);
+        }
+        Ok(())
     }
 
     /// The value of a variable: from the tiles if it stays there, or else as the last `Store` sent it.
@@ -103,6 +144,7 @@ impl Sim {
         let declared = self.program.variable(variable);
         let value = match &self.host[variable.index()] {
             _ if declared.ty.shape.elements() == 0 => Some(Tensor::zeros(declared.ty.clone())?),
+            _ if declared.is_off_chip => self.machine.fetch(variable).cloned(),
             _ if is_resident => self.machine.contents(variable)?,
             value => value.clone(),
         };
@@ -111,12 +153,13 @@ impl Sim {
 
     /// The bytes exchanged and each tile's peak, over every run so far.
     pub fn counts(&self) -> Counts {
-        self.machine.counts()
+        Counts { pipeline_steps: self.pipeline_steps, ..self.machine.counts() }
     }
 
     /// Starts counting afresh. Each peak falls to what stays on that tile.
     pub fn reset_counts(&mut self) {
         self.machine.reset_counts();
+        self.pipeline_steps = 0;
     }
 
     fn is_resident(&self, variable: VariableId) -> Result<bool, SimError> {

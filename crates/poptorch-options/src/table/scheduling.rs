@@ -1,7 +1,7 @@
 use super::{ANY_WHOLE, COUNT, POSITIVE};
 use crate::domain::Domain::{self, Choice, Flag, List, Real, Word};
 use crate::key::Initial::{Auto, Is};
-use crate::key::Support::{Later, Needless};
+use crate::key::Support::{Needless, Setup};
 
 const ANY_REAL: Domain = Real(f64::NEG_INFINITY, f64::INFINITY);
 
@@ -38,14 +38,14 @@ section! { "Scheduling, outlining and streams";
         "The size of graph above which it skips its slowest part.";
     "accumulateOuterFragmentSettings.schedule":
         Choice(0, &["Scheduler", "Serial", "OverlapCycleOptimized", "OverlapMemoryOptimized"]), Is("Serial"),
-        Later(&["Scheduler"]),
-        "The order of the updates across IPUs.";
-    "accumulateOuterFragmentSettings.excludedVirtualGraphs": List(&COUNT), Is(""), Later(&[]),
+        Setup,
+        "Whether IPUs update their weights one after another, as in Serial, or at the same time.";
+    "accumulateOuterFragmentSettings.excludedVirtualGraphs": List(&COUNT), Is(""), Setup,
         "The IPUs whose updates are not overlapped.";
-    "replicatedCollectivesSettings.prepareScheduleForMergingCollectives": Flag, Is("false"), Later(&[]),
-        "Puts exchanges between replicas side by side.";
-    "replicatedCollectivesSettings.mergeAllReduceCollectives": Flag, Is("false"), Later(&[]),
-        "Merges neighbouring all-reduces.";
+    "replicatedCollectivesSettings.prepareScheduleForMergingCollectives": Flag, Is("false"), Setup,
+        "Puts the all-reduces of an IPU's gradients side by side, before its updates.";
+    "replicatedCollectivesSettings.mergeAllReduceCollectives": Flag, Is("false"), Setup,
+        "Makes them one all-reduce, which saves latency and takes more memory.";
     "enableMergeExchange": Flag, Is("true"), Needless,
         "Merges neighbouring transfers. A step works on host memory, so there are none.";
     "groupHostSync": Flag, Is("false"), Needless,

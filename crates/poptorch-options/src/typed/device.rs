@@ -31,38 +31,6 @@ choice! {
     }
 }
 
-/// Tensors that are given a location together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum TensorClass {
-    /// What ops compute.
-    Activation,
-    /// Weights.
-    Weight,
-    /// The optimizer's state.
-    Optimizer,
-    /// Accumulated gradients.
-    Accumulator,
-}
-
-/// One thing about where a [`TensorClass`] is kept on an IPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LocationField {
-    /// Whether it stays in the tiles' memory.
-    OnChip(bool),
-    /// Whether each replica keeps only its share.
-    ReplicatedTensorSharding(bool),
-    /// Whether it is loaded through the tiles that only move data.
-    IoTilesToLoad(bool),
-    /// Whether it is stored on those tiles.
-    IoTilesToStore(bool),
-    /// Smaller tensors stay on chip.
-    MinElementsForOffChip(usize),
-    /// Smaller tensors are not shared out.
-    MinElementsForReplicatedTensorSharding(usize),
-}
-
 fields! {
     /// The threads that share a step, the caller's included, or `None` for the cores that this process may use.
     "threads" => threads, with_threads: usize as Option<usize>;
@@ -88,27 +56,5 @@ impl Options {
     pub fn with_memory_proportion(self, ipu: usize, proportion: f64) -> Self {
         let entry = (ipu.to_string(), format!("{proportion:?}"));
         self.with(row!("available_memory_proportion"), Value::Entries([entry].into()))
-    }
-
-    /// Sets one thing about where `class` is kept. The keys are `location_weight` and its like.
-    #[must_use]
-    pub fn with_tensor_location(self, class: TensorClass, field: LocationField) -> Self {
-        let row = match class {
-            TensorClass::Activation => row!("location_activation"),
-            TensorClass::Weight => row!("location_weight"),
-            TensorClass::Optimizer => row!("location_optimizer"),
-            TensorClass::Accumulator => row!("location_accumulator"),
-        };
-        let (name, value) = match field {
-            LocationField::OnChip(on) => ("onChip", on.into()),
-            LocationField::ReplicatedTensorSharding(on) => ("useReplicatedTensorSharding", on.into()),
-            LocationField::IoTilesToLoad(on) => ("useIOTilesToLoad", on.into()),
-            LocationField::IoTilesToStore(on) => ("useIOTilesToStore", on.into()),
-            LocationField::MinElementsForOffChip(least) => ("minElementsForOffChip", least),
-            LocationField::MinElementsForReplicatedTensorSharding(least) => {
-                ("minElementsForReplicatedTensorSharding", least)
-            }
-        };
-        self.with(row, Value::Entries([(name.into(), value.to_string())].into()))
     }
 }

@@ -46,15 +46,19 @@ mod batching;
 mod device;
 mod diagnostics;
 mod ipu;
+mod locations;
 mod numerics;
+mod placement;
 mod serialisation;
 
 pub use batching::{InputGrouping, MeanStrategy, OutputMode, Reduction, SyntheticData};
-pub use device::{InstructionSet, LocationField, ProductPrecision, TensorClass};
+pub use device::{InstructionSet, ProductPrecision};
 pub use diagnostics::DotCheck;
 pub(crate) use diagnostics::Progress;
 pub use ipu::{ConnectionType, DeviceKind, SyncPattern};
+pub use locations::{LocationField, Overlap, TensorClass, TensorLocation};
 pub use numerics::{Fusion, PartialsType, PatternsLevel, TrackedGradients};
+pub use placement::{ExecutionMode, Liveness, Recomputation, UpdateSchedule, VirtualGraphMode};
 pub use serialisation::MatmulPieces;
 
 use crate::Options;

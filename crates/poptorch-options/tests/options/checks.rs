@@ -59,13 +59,6 @@ fn only_what_can_be_honoured_is_accepted() {
     ] {
         assert_eq!(options(settings).check(), Ok(()), "{settings}");
     }
-    for settings in ["execution_mode=Phased", "location_weight=onChip=0,useIOTilesToLoad=0"] {
-        let result = options(settings).check();
-        assert!(
-            matches!(result, Err(OptionError::NotYetAvailable { key, .. }) if settings.starts_with(key)),
-            "{settings}"
-        );
-    }
     for key in Key::all().filter(|key| key.status() == Status::ClosedSdk) {
         let value = if key.kind() == Kind::Bool { "true" } else { "a=b" };
         assert_eq!(

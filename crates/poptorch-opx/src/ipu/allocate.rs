@@ -2,7 +2,7 @@
 
 use poptorch_ir::{NodeKind, TensorId};
 use poptorch_primitive::{Layout, Region};
-use poptorch_program::ipu::{Action, Step};
+use poptorch_program::ipu::{Action, Lane, Step};
 use poptorch_program::{Operand, Storage};
 use poptorch_tensor::{Tensor, TensorType};
 
@@ -20,6 +20,7 @@ impl<'a> Lowering<'a> {
         let (first, views) = self.pending_views(scope, tensor);
         self.allocate_source(scope, first)?;
         self.load(scope, first)?;
+        self.fetch(scope, first)?;
         for op in views {
             if let How::Opx(opx) = op.how {
                 self.grow(scope, op, opx)?;
@@ -31,7 +32,8 @@ impl<'a> Lowering<'a> {
     /// Whether `tensor` has been made, or is a source that can be laid out now.
     pub(super) fn can_exist(&self, scope: usize, tensor: TensorId) -> bool {
         let (here, root) = (&self.scopes[scope], self.scopes[scope].roots[tensor.index()]);
-        let is_argument = here.exits.is_some() && here.graph.constant(root).is_none();
+        let is_unsent = self.link_of(scope, root).is_some_and(|(key, _)| !self.sent.contains_key(key));
+        let is_argument = is_unsent || (here.exits.is_some() && here.graph.constant(root).is_none());
         let is_free = self.choosing.len() < MOST_WAITING && !self.choosing.contains(&(scope, root));
         self.frames[scope].places[root.index()].is_some() || (here.producer(root).is_none() && !is_argument && is_free)
     }
@@ -61,6 +63,15 @@ impl<'a> Lowering<'a> {
         if self.frames[scope].places[tensor.index()].is_some() {
             return Ok(());
         }
+        let outer = std::mem::replace(&mut self.emitter.ipu, self.scopes[scope].part.ipu);
+        if !self.allocate_brought(scope, tensor)? {
+            self.allocate_own(scope, tensor)?;
+        }
+        self.emitter.ipu = outer;
+        Ok(())
+    }
+
+    fn allocate_own(&mut self, scope: usize, tensor: TensorId) -> Result<(), LowerError> {
         let here = &self.scopes[scope];
         let (node, ty) = (here.graph.node(here.graph.producer(tensor)), here.ty(tensor));
         let name = here.graph.name(tensor).map(Into::into).or_else(|| node.provenance()).unwrap_or("constant".into());
@@ -70,7 +81,7 @@ impl<'a> Lowering<'a> {
             (NodeKind::State(state), _) => {
                 let whole =
                     self.emitter.program.variable(name, Storage::State(state.name.clone()), ty.clone(), mapping);
-                for (scope, tensor) in self.state_tensors[&*state.name].clone() {
+                for (scope, tensor) in self.state_on(state, here.part.ipu) {
                     self.bind(scope, tensor, whole.clone());
                 }
             }
@@ -123,7 +134,7 @@ impl<'a> Lowering<'a> {
         let name = self.emitter.variable(&streamed).name.clone();
         match self.emitter.steps.last_mut() {
             _ if self.settings.synthetic_data => {}
-            Some(Step { action: Action::Load(variables), .. }) => variables.push(streamed.variable),
+            Some(Step { action: Action::Load(variables), lane: Lane::All, .. }) => variables.push(streamed.variable),
             _ => self.emitter.steps.push(Step::new(&*name, "load", Action::Load(vec![streamed.variable]))),
         }
         if let Some((_, storage)) = self.frames[scope].storages.get(&tensor) {

@@ -41,7 +41,8 @@ impl<'a> Lowering<'a> {
             return Ok(None);
         }
         let state = here.graph.state(tensor);
-        let starts = state.map_or_else(|| vec![(scope, tensor)], |state| self.state_tensors[&*state.name].clone());
+        let shared = state.filter(|state| self.is_at_home(scope, state));
+        let starts = shared.map_or_else(|| vec![(scope, tensor)], |state| self.state_on(state, here.part.ipu));
         let pending = self.choosing.len();
         self.choosing.extend(&starts);
         let mut choice = None;

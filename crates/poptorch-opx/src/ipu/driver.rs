@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use poptorch_ir::TensorId;
+use poptorch_options::Options;
 use poptorch_primitive::Primitive;
 use poptorch_program::ipu::{Action, Mapping, Step, TileProgramBuilder, cost};
 use poptorch_program::{Operand, Storage, VariableId};
@@ -11,11 +12,14 @@ use poptorch_tensor::TensorType;
 use super::emit::Emitter;
 use super::results::{Destination, Goals};
 use super::scope::{How, Op, Scope};
+use super::spread::{Part, Plan};
+use super::transfers::Away;
 use super::{GrowCx, Opx, OpxError, Settings, ViewChanger, checks};
 use crate::LowerError;
 
 pub(super) struct Lowering<'a> {
     pub(super) scopes: &'a [Scope<'a>],
+    pub(super) plan: &'a Plan,
     pub(super) settings: &'a Settings,
     pub(super) emitter: Emitter,
     /// One for each scope.
@@ -24,6 +28,16 @@ pub(super) struct Lowering<'a> {
     pub(super) state_tensors: HashMap<&'a str, Vec<(usize, TensorId)>>,
     /// The tensors whose layouts are being chosen, each waiting for the next.
     pub(super) choosing: Vec<(usize, TensorId)>,
+    /// The scope of the part that is being lowered.
+    pub(super) current: usize,
+    /// Where each link is that has been sent.
+    pub(super) sent: HashMap<String, Away>,
+    /// By name and IPU, the variables of state that some part does not work on directly.
+    pub(super) homes: HashMap<(String, usize), Away>,
+    /// The latest copy that was fetched of each state, and by which part.
+    pub(super) recent: HashMap<String, (Operand, &'a Part)>,
+    /// The fetches of the present part that need not wait for the part before it.
+    pub(super) preloads: Vec<Step>,
 }
 
 /// How far one graph has been lowered.
@@ -38,6 +52,8 @@ pub(super) struct Frame {
     pub(super) storages: HashMap<TensorId, (ViewChanger, Operand)>,
     /// The inputs that have yet to be streamed in.
     pub(super) unloaded: HashMap<TensorId, Operand>,
+    /// The sources that have yet to be brought from elsewhere.
+    pub(super) unfetched: HashMap<TensorId, Away>,
     pub(super) goals: Goals,
     pub(super) now: usize,
 }
@@ -56,6 +72,7 @@ impl Frame {
 impl<'a> Lowering<'a> {
     pub(super) fn new(
         scopes: &'a [Scope<'a>],
+        plan: &'a Plan,
         settings: &'a Settings,
         program: TileProgramBuilder,
     ) -> Result<Self, LowerError> {
@@ -73,17 +90,42 @@ impl<'a> Lowering<'a> {
         }
         let frame = |scope: &Scope| Frame { places: vec![None; scope.graph.tensor_count()], ..Frame::default() };
         let frames = scopes.iter().map(frame).collect();
-        Ok(Self { scopes, settings, emitter: Emitter::new(program), frames, state_tensors, choosing: Vec::new() })
+        let emitter = Emitter::new(program, settings.execution.options.io_tiles());
+        let (choosing, current, sent, homes, recent, preloads) = Default::default();
+        Ok(Self {
+            scopes,
+            plan,
+            settings,
+            emitter,
+            frames,
+            state_tensors,
+            choosing,
+            current,
+            sent,
+            homes,
+            recent,
+            preloads,
+        })
     }
 
-    /// The steps of a routine.
-    pub(super) fn routine(&mut self, scope: usize) -> Result<Vec<Step>, LowerError> {
+    pub(super) fn options(&self) -> &'a Options {
+        &self.settings.execution.options
+    }
+
+    /// The steps of a part.
+    pub(super) fn part(&mut self, scope: usize) -> Result<Vec<Step>, LowerError> {
         let graph = self.scopes[scope].graph;
-        let outputs = graph.outputs().map(|(name, tensor)| (tensor, Storage::Output(name.into())));
-        let streamed = outputs.chain(graph.loss().map(|loss| (loss, Storage::Loss)));
-        let streamed = streamed.map(|(tensor, storage)| (tensor, Destination::Host(storage, None)));
-        let updates = graph.updates().map(|(state, value)| (value, Destination::State(state)));
-        let steps = self.steps(scope, streamed.chain(updates).collect())?;
+        (self.current, self.emitter.ipu) = (scope, self.scopes[scope].part.ipu);
+        let outputs = graph.outputs().map(|(name, tensor)| match self.plan.links.contains_key(name) {
+            true => (tensor, Destination::Link(name.into())),
+            false => (tensor, Destination::Host(Storage::Output(name.into()), None)),
+        });
+        let loss = graph.loss().map(|loss| (loss, Destination::Host(Storage::Loss, None)));
+        let updates = graph.updates().map(|(state, value)| {
+            let is_here = graph.state(state).is_some_and(|state| self.is_at_home(scope, state));
+            (value, if is_here { Destination::State(state) } else { Destination::Home(state) })
+        });
+        let steps = self.steps(scope, outputs.chain(loss).chain(updates).collect())?;
         // What nothing reads still has a variable, by which the caller knows it.
         let unread = graph.inputs().map(|(tensor, _)| tensor).chain(graph.states().map(|(tensor, _)| tensor));
         unread.into_iter().try_for_each(|tensor| self.allocate_source(scope, tensor))?;

@@ -1,26 +1,33 @@
 //! The program in the making: its variables, and the copies and fills that every op may need.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use poptorch_primitive::{Computation, Expr, Layout, Map, PrimitiveError, Term, View};
 use poptorch_program::ipu::{
-    Action, Blocks, Grid, Mapping, Method, Split, Step, TileProgramBuilder, TileVariable, Work,
+    Action, Blocks, Grid, IpuTarget, Mapping, Method, Split, Step, TileProgramBuilder, TileVariable, Work,
 };
 use poptorch_program::{Cut, Operand, Storage};
 use poptorch_tensor::{DType, Scalar, TensorType};
+
+use crate::LowerError;
 
 #[derive(Debug)]
 pub(super) struct Emitter {
     pub(super) program: TileProgramBuilder,
     /// The steps so far of the innermost list that is being written.
     pub(super) steps: Vec<Step>,
-    /// The tile after the last of the latest linear mapping.
-    next_tile: Cell<usize>,
+    /// The IPU that is being laid out or worked on.
+    pub(super) ipu: usize,
+    io_tiles: usize,
+    /// For each IPU, the tile after the last of the latest linear mapping, and the same among its IO tiles.
+    next_tiles: Vec<[Cell<usize>; 2]>,
 }
 
 impl Emitter {
-    pub(super) fn new(program: TileProgramBuilder) -> Self {
-        Self { program, steps: Vec::new(), next_tile: Cell::new(0) }
+    pub(super) fn new(program: TileProgramBuilder, io_tiles: usize) -> Self {
+        let next_tiles = vec![Default::default(); IpuTarget::MAX_IPUS];
+        Self { program, steps: Vec::new(), ipu: 0, io_tiles, next_tiles }
     }
 
     pub(super) fn variable(&self, operand: &Operand) -> &TileVariable {
@@ -33,11 +40,34 @@ impl Emitter {
     }
 
     pub(super) fn next_linear(&self, ty: &TensorType) -> Mapping {
-        let target = self.program.draft().target();
-        let mapping = Mapping::linear(ty, target, self.next_tile.get());
+        self.next_on(self.compute_tiles(self.ipu), &self.next_tiles[self.ipu % IpuTarget::MAX_IPUS][0], ty)
+    }
+
+    /// A linear mapping for the tensor `name` on the IO tiles of `ipu`.
+    pub(super) fn next_on_io_tiles(&self, ipu: usize, name: &str, ty: &TensorType) -> Result<Mapping, LowerError> {
+        let first = self.compute_tiles(ipu).end;
+        let mapping = || self.next_on(first..first + self.io_tiles, &self.next_tiles[ipu % IpuTarget::MAX_IPUS][1], ty);
+        (self.io_tiles > 0).then(mapping).ok_or_else(|| LowerError::NoIoTiles { tensor: name.into() })
+    }
+
+    fn next_on(&self, tiles: Range<usize>, next: &Cell<usize>, ty: &TensorType) -> Mapping {
+        let mapping = Mapping::linear_on(ty, self.program.draft().target(), tiles.clone(), next.get());
         let used: usize = mapping.pieces().iter().map(Grid::count).sum();
-        self.next_tile.set((self.next_tile.get() + used) % target.tiles_per_ipu);
+        next.set((next.get() + used) % tiles.len());
         mapping
+    }
+
+    fn compute_tiles(&self, ipu: usize) -> Range<usize> {
+        let all = self.program.draft().target().tiles_of(ipu);
+        all.start..all.end - self.io_tiles
+    }
+
+    pub(super) fn is_on_compute_tiles(&self, operand: &Operand, ipu: usize) -> bool {
+        self.variable(operand)
+            .mapping
+            .pieces()
+            .iter()
+            .all(|piece| self.compute_tiles(ipu).contains(&piece.tiles().start))
     }
 
     /// The mapping under which a dense tensor has each element where `operand` has it.
@@ -105,9 +135,9 @@ impl Emitter {
         Ok(work.expect("operands of one shape fit a grid of that shape"))
     }
 
-    /// `shape` cut over the first IPU, outer axes first.
+    /// `shape` cut over the present IPU, outer axes first.
     fn spread(&self, shape: &[usize]) -> Grid {
-        let tiles = self.program.draft().target().tiles_of(0);
+        let tiles = self.compute_tiles(self.ipu);
         let mut left = tiles.len();
         let splits = shape.iter().map(|&size| {
             let cut = Cut::new(size, left, 1);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use poptorch_ir::TensorId;
 use poptorch_primitive::Layout;
-use poptorch_program::ipu::{Action, Step};
+use poptorch_program::ipu::{Action, Lane, Step};
 use poptorch_program::{Operand, Storage, VariableId};
 use poptorch_tensor::TensorType;
 
@@ -18,6 +18,10 @@ pub(super) enum Destination {
     /// A variable with this storage, once there is one.
     Host(Storage, Option<VariableId>),
     State(TensorId),
+    /// State that is kept elsewhere.
+    Home(TensorId),
+    /// Later parts, by the link of this name.
+    Link(String),
     /// All of a variable of the graph outside.
     Outer(Operand),
 }
@@ -28,7 +32,7 @@ pub(super) struct Goals {
     results: Vec<(TensorId, Destination)>,
     /// The result that a tensor becomes by views that only rearrange, and the tensor's layout in that.
     sources: HashMap<TensorId, (usize, Layout)>,
-    /// The results for the host that have yet to be sent, by the tensor that they are views of.
+    /// The results for elsewhere that have yet to be sent, by the tensor that they are views of.
     unsent: HashMap<TensorId, Vec<usize>>,
 }
 
@@ -37,8 +41,10 @@ impl Goals {
     pub(super) fn new(scope: &Scope, results: Vec<(TensorId, Destination)>) -> Self {
         let (mut sources, mut unsent) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (number, (tensor, destination)) in results.iter().enumerate() {
-            sources.insert(*tensor, (number, Layout::row_major(&scope.ty(*tensor).shape)));
-            if let Destination::Host(..) = destination {
+            if !matches!(destination, Destination::Home(_) | Destination::Link(_)) {
+                sources.insert(*tensor, (number, Layout::row_major(&scope.ty(*tensor).shape)));
+            }
+            if !matches!(destination, Destination::State(_) | Destination::Outer(_)) {
                 unsent.entry(scope.roots[tensor.index()]).or_default().push(number);
             }
         }
@@ -82,7 +88,8 @@ impl Lowering<'_> {
         let direct = goals.sources.get(&tensor).and_then(|(number, layout)| match &goals.results[*number] {
             (result, Destination::Host(storage, None)) => {
                 let ty = here.ty(*result);
-                let fits = is_whole(layout, ty) && ty.dtype == here.stored[tensor.index()];
+                let overlaps = self.overlap(self.options().overlapped_outputs(), name_of(storage)).is_some();
+                let fits = is_whole(layout, ty) && ty.dtype == here.stored[tensor.index()] && !overlaps;
                 fits.then(|| (name_of(storage).into(), storage.clone(), ty.clone()))
             }
             _ => None,
@@ -100,26 +107,43 @@ impl Lowering<'_> {
         }
     }
 
-    /// Streams out the results that are views of `tensor`. Stores that follow each other share a transfer.
+    /// Sends off the results that are views of `tensor`.
     pub(super) fn store_views_of(&mut self, scope: usize, tensor: TensorId) -> Result<(), LowerError> {
         for number in self.frames[scope].goals.unsent.remove(&tensor).unwrap_or_default() {
-            let (result, Destination::Host(storage, known)) = self.frames[scope].goals.results[number].clone() else {
-                continue;
-            };
-            let (from, ty, name) = (self.operand(scope, result)?, self.scopes[scope].ty(result), name_of(&storage));
-            let variable = known.unwrap_or_else(|| {
-                let mapping = self.emitter.mapping_like(&from);
-                self.emitter.program.variable(name, storage.clone(), ty.clone(), mapping).variable
-            });
-            let to = Operand::new(variable, Layout::row_major(&ty.shape));
-            if !is_same(&from, &to) {
-                self.emitter.compute(name, "copy", self.emitter.copy(&from, &to)?);
+            match self.frames[scope].goals.results[number].clone() {
+                (result, Destination::Host(storage, known)) => self.store(scope, result, &storage, known)?,
+                (result, Destination::Home(state)) => self.send_home(scope, result, state)?,
+                (result, Destination::Link(key)) => self.send_link(scope, result, &key)?,
+                _ => {}
             }
-            match self.emitter.steps.last_mut() {
-                _ if self.settings.synthetic_data => {}
-                Some(Step { action: Action::Store(variables), .. }) => variables.push(variable),
-                _ => self.emitter.steps.push(Step::new(name, "store", Action::Store(vec![variable]))),
-            }
+        }
+        Ok(())
+    }
+
+    /// Streams `result` out, from its `known` variable if it has one. Stores that follow each other share a transfer.
+    fn store(
+        &mut self,
+        scope: usize,
+        result: TensorId,
+        storage: &Storage,
+        known: Option<VariableId>,
+    ) -> Result<(), LowerError> {
+        let (from, ty, name) = (self.operand(scope, result)?, self.scopes[scope].ty(result), name_of(storage));
+        if *storage != Storage::Loss && self.store_overlapped(scope, name, &from)? {
+            return Ok(());
+        }
+        let variable = known.unwrap_or_else(|| {
+            let mapping = self.emitter.mapping_like(&from);
+            self.emitter.program.variable(name, storage.clone(), ty.clone(), mapping).variable
+        });
+        let to = Operand::new(variable, Layout::row_major(&ty.shape));
+        if !is_same(&from, &to) {
+            self.emitter.compute(name, "copy", self.emitter.copy(&from, &to)?);
+        }
+        match self.emitter.steps.last_mut() {
+            _ if self.settings.synthetic_data => {}
+            Some(Step { action: Action::Store(variables), lane: Lane::All, .. }) => variables.push(variable),
+            _ => self.emitter.steps.push(Step::new(name, "store", Action::Store(vec![variable]))),
         }
         Ok(())
     }
@@ -129,7 +153,7 @@ impl Lowering<'_> {
         let mut pending = Vec::new();
         for (tensor, destination) in self.frames[scope].goals.results.clone() {
             let to = match destination {
-                Destination::Host(..) => {
+                Destination::Host(..) | Destination::Home(_) | Destination::Link(_) => {
                     self.store_views_of(scope, self.scopes[scope].roots[tensor.index()])?;
                     continue;
                 }

@@ -8,8 +8,10 @@ use poptorch_primitive::{Computation, Layout, Primitive, View};
 use poptorch_tensor::{DType, TensorType};
 
 use super::assemble::AssembleOpx;
+use super::collective::CollectiveOpx;
 use super::function::FunctionOpx;
 use super::site::Shared;
+use super::spread::{Part, collective_of};
 use super::view::{self, ViewOpx};
 use super::{Calls, CreatorType, Opx, OpxError, Site, ops, product};
 use crate::LowerError;
@@ -20,6 +22,7 @@ pub(super) const FOR_EVER: usize = usize::MAX;
 /// The graph of a routine, or of a body inside one.
 pub(super) struct Unit<'a> {
     graph: Cow<'a, Graph>,
+    part: &'a Part,
     functions: HashMap<usize, FunctionOpx>,
     controls: HashMap<usize, Control>,
     /// Where each node comes in the whole program.
@@ -53,17 +56,15 @@ impl<'a, 'c, E: From<LowerError>> Units<'a, 'c, E> {
         Self { units: Vec::new(), calls, position: 0 }
     }
 
-    /// Adds `graph` and the bodies inside it, and returns its number.
-    pub(super) fn add(&mut self, graph: Cow<'a, Graph>) -> Result<usize, E> {
-        let graph = match ops::separate(&graph).map_err(LowerError::from)? {
-            Cow::Owned(separated) => Cow::Owned(separated),
-            Cow::Borrowed(_) => graph,
-        };
+    /// Adds `graph`, whose widened copies are separate, and the bodies inside it, and returns its number.
+    pub(super) fn add(&mut self, graph: Cow<'a, Graph>, part: &'a Part) -> Result<usize, E> {
         let (mut functions, mut controls, mut positions) = (HashMap::new(), HashMap::new(), Vec::new());
         for (id, node) in graph.nodes() {
             positions.push(self.position);
             self.position += 1;
-            let Some(Primitive::Call(call)) = node.primitive() else { continue };
+            let Some(Primitive::Call(call)) = node.primitive().filter(|it| collective_of(it).is_none()) else {
+                continue;
+            };
             let refuse = |problem| LowerError::Opx { op: call.name.clone(), problem: Box::new(problem) };
             let control = match self.calls.registry.resolve(call).map_err(LowerError::from)? {
                 Called::Host(function) => {
@@ -76,10 +77,10 @@ impl<'a, 'c, E: From<LowerError>> Units<'a, 'c, E> {
                 }
                 Called::Loop { trips, carried, body } => {
                     let trips = usize::try_from(trips).map_err(|error| refuse(OpxError::Failed(error.to_string())))?;
-                    Control::Loop { trips, carried, body: self.add_body(&body)? }
+                    Control::Loop { trips, carried, body: self.add_body(&body, part)? }
                 }
                 Called::If { then, otherwise, .. } => {
-                    Control::If { then: self.add_body(&then)?, otherwise: self.add_body(&otherwise)? }
+                    Control::If { then: self.add_body(&then, part)?, otherwise: self.add_body(&otherwise, part)? }
                 }
                 _ => return Err(refuse(OpxError::NoOpx).into()),
             };
@@ -91,13 +92,13 @@ impl<'a, 'c, E: From<LowerError>> Units<'a, 'c, E> {
                 self.units[body.scope].exits = Some(body.results.iter().copied().zip(outer).collect());
             }
         }
-        self.units.push(Unit { graph, functions, controls, positions, exits: None });
+        self.units.push(Unit { graph, part, functions, controls, positions, exits: None });
         Ok(self.units.len() - 1)
     }
 
-    fn add_body(&mut self, body: &Graph) -> Result<Body, E> {
+    fn add_body(&mut self, body: &Graph, part: &'a Part) -> Result<Body, E> {
         let scheduled = (self.calls.schedule)(body)?;
-        let scope = self.add(Cow::Owned(scheduled))?;
+        let scope = self.add(Cow::Owned(ops::separate(&scheduled).map_err(LowerError::from)?.into_owned()), part)?;
         let graph = &self.units[scope].graph;
         let inputs: HashMap<_, _> = graph.inputs().map(|(tensor, input)| (&input.name, tensor)).collect();
         let outputs: HashMap<_, _> = graph.outputs().collect();
@@ -138,6 +139,7 @@ impl Control {
 /// One graph, ready to be lowered.
 pub(super) struct Scope<'a> {
     pub(super) graph: &'a Graph,
+    pub(super) part: &'a Part,
     /// By node; `None` for a source.
     pub(super) ops: Vec<Option<Op<'a>>>,
     /// For each tensor, the type in which it is kept.
@@ -172,12 +174,17 @@ impl<'a> Scope<'a> {
         let (graph, count) = (&*unit.graph, unit.graph.tensor_count());
         let mut scope = Self {
             graph,
+            part: unit.part,
             ops: Vec::new(),
             stored: Vec::with_capacity(count),
             roots: Vec::with_capacity(count),
             uses: vec![Vec::new(); count],
             last_reads: vec![0; count],
-            last_fault: crate::uses::last_fault(graph),
+            last_fault: graph
+                .faulting_nodes()
+                .filter(|&id| graph.node(id).primitive().and_then(collective_of).is_none())
+                .last()
+                .map(|id| id.index()),
             exits: unit.exits.as_deref(),
         };
         let mut views = Vec::with_capacity(count);
@@ -260,9 +267,11 @@ impl<'a> Scope<'a> {
             views: node.inputs().iter().map(|x| views[x.index()].clone()).collect(),
             weights: (0..node.inputs().len()).filter(|&input| is_weight(node.inputs()[input])).collect(),
             attributes: function.and_then(FunctionOpx::attributes).cloned(),
-            memory_proportion: (node.attributes())
-                .find(|&(attribute, key, _)| (attribute, key) == ("multi_conv", "memory_proportion"))
-                .and_then(|(.., value)| value.parse().ok()),
+            ipu: self.part.ipu,
+            memory_proportion: (node.attribute("available_memory", "proportion"))
+                .or_else(|| node.attribute("multi_conv", "memory_proportion"))
+                .and_then(|value| value.parse().ok())
+                .or_else(|| shared.settings.execution.options.memory_proportion(self.part.ipu)),
         })
     }
 
@@ -284,6 +293,7 @@ fn opx_for<'a>(site: &Site<'a>, function: Option<&'a FunctionOpx>) -> Result<&'a
             registered(site.kind()).or(any_version).or(Some(custom))
         }
         (_, Some(host)) => Some(host),
+        (primitive, _) if collective_of(primitive).is_some() => Some(&CollectiveOpx),
         (Primitive::Assemble(_), _) => Some(&AssembleOpx),
         (primitive, _) => product::opx_for(primitive).or_else(|| ops::opx_for(primitive)),
     };

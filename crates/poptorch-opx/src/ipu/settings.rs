@@ -5,8 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use poptorch_ir::{Graph, Registry};
+use poptorch_options::{ExecutionMode, MeanStrategy, Options, Reduction};
 
 use super::Opx;
+use super::spread::Execution;
 use crate::LowerError;
 
 /// Choices that change the program but not its results.
@@ -17,6 +19,7 @@ pub struct Settings {
     pub(super) synthetic_data: bool,
     pub(super) alias_checking: bool,
     pub(super) modify_checking: bool,
+    pub(super) execution: Execution,
     pub(super) opxs: BTreeMap<String, Arc<dyn Opx>>,
 }
 
@@ -27,6 +30,7 @@ impl Default for Settings {
             synthetic_data: false,
             alias_checking: false,
             modify_checking: false,
+            execution: Execution::default(),
             opxs: BTreeMap::new(),
         }
     }
@@ -53,6 +57,16 @@ impl Settings {
         Self { modify_checking, ..self }
     }
 
+    /// Follows what `options` say of replicas, phases, tensor locations, IO tiles and each IPU's memory proportion.
+    ///
+    /// With a `mode`, ops run on the IPUs and in the stages that they name, which must be numbered as the passes leave
+    /// them. The first graph is then a micro-batch, and a second is the update that follows.
+    pub fn with_execution(self, mode: Option<ExecutionMode>, options: &Options) -> Self {
+        let accumulates_means =
+            options.reduction() == Reduction::Mean && options.mean_strategy() == MeanStrategy::Running;
+        Self { execution: Execution { mode, options: options.clone(), accumulates_means }, ..self }
+    }
+
     /// Lowers a custom op by `opx`. The name is `domain.name:version`, or `domain.name` for every version.
     pub fn with_opx(mut self, name: impl Into<String>, opx: impl Opx + 'static) -> Self {
         self.opxs.insert(name.into(), Arc::new(opx));
@@ -67,6 +81,7 @@ impl fmt::Debug for Settings {
             .field("synthetic_data", &self.synthetic_data)
             .field("alias_checking", &self.alias_checking)
             .field("modify_checking", &self.modify_checking)
+            .field("execution", &self.execution)
             .field("opxs", &self.opxs.keys())
             .finish()
     }

@@ -28,12 +28,13 @@ pub struct Site<'a> {
     pub(super) shared: &'a Shared<'a>,
     pub(super) computation: Computation,
     pub(super) label: Arc<str>,
+    pub(super) ipu: usize,
     pub(super) stored: Vec<DType>,
     pub(super) views: Vec<Layout>,
     /// The inputs that are views of weights.
     pub(super) weights: Vec<usize>,
     pub(super) attributes: Option<Attributes>,
-    /// The op's own share of memory, which a part of a multi-conv has.
+    /// The share of memory that the op, or else its IPU, has been given.
     pub(super) memory_proportion: Option<f64>,
 }
 
@@ -76,9 +77,10 @@ impl<'a> Site<'a> {
         self.shared.target
     }
 
-    /// The tiles on which the op runs. An op that has not been placed runs on the first IPU.
+    /// The tiles on which the op runs: those of its IPU that are not kept for input and output.
     pub fn tiles(&self) -> Range<usize> {
-        self.target().tiles_of(0)
+        let all = self.target().tiles_of(self.ipu);
+        all.start..all.end - self.shared.settings.execution.options.io_tiles()
     }
 
     /// The tiles on which an operand belongs. One that has not been placed belongs with the op.

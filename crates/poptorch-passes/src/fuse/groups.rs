@@ -4,6 +4,7 @@ use poptorch_ir::{Graph, NodeId, TensorId};
 use poptorch_primitive::Primitive;
 
 use super::combine::{Fused, combine, expr_of};
+use crate::checkpoints::section;
 use crate::order::{Firmness, Precedence};
 use crate::query::{forward_nodes, state_writers, use_counts, view_of};
 use crate::recompute::LEAST_ELEMENTS;
@@ -96,6 +97,10 @@ impl<'a> Groups<'a> {
     fn join(&mut self, from: usize, to: usize) {
         let mut members = [&self.groups[from].members[..], &self.groups[to].members].concat();
         members.sort_unstable();
+        let mut sections = members.iter().filter_map(|&member| section(self.graph.node(member)));
+        if sections.next().is_some_and(|first| sections.any(|other| other != first)) {
+            return;
+        }
         let Some(fused) = combine(self.graph, &members, &self.uses) else { return };
         if self.would_write_state_early(&members, &fused) {
             return;

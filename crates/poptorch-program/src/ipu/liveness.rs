@@ -9,9 +9,9 @@ use crate::{Storage, VariableId};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lifetime {
-    /// No step uses it.
+    /// No step uses it, or it is off chip.
     Never,
-    /// All the time: state, constants, and inputs and outputs that are not streamed.
+    /// All the time: state, constants, stashes, and inputs and outputs that are not streamed.
     Always,
     /// From the start of one moment to the end of another.
     During(RangeInclusive<usize>),
@@ -20,24 +20,18 @@ pub enum Lifetime {
 impl TileProgram {
     /// Every step of every routine, each before the steps inside it. A step's place in this list is its moment.
     pub fn moments(&self) -> Vec<&Step> {
-        fn add<'a>(steps: &'a [Step], moments: &mut Vec<&'a Step>) {
-            for step in steps {
-                moments.push(step);
-                step.action.bodies().into_iter().for_each(|body| add(body, moments));
-            }
-        }
-        let mut moments = Vec::new();
-        self.routines().iter().for_each(|routine| add(&routine.steps, &mut moments));
-        moments
+        self.routines().iter().flat_map(|routine| &routine.steps).flat_map(Step::with_inner).collect()
     }
 
     /// The lifetime of each variable. One that was made before a loop and is used inside it lasts to the loop's end.
     pub fn lifetimes(&self) -> Vec<Lifetime> {
         let count = self.variables().len();
         let mut walk = Walk { spans: vec![None; count], is_streamed: vec![false; count], used: Vec::new(), now: 0 };
-        self.routines().iter().for_each(|routine| walk.steps(&routine.steps));
+        self.routines().iter().for_each(|routine| walk.routine(&routine.steps));
         let lifetimes =
             self.variables().zip(walk.spans).map(|((id, variable), span)| match (&variable.storage, span) {
+                _ if variable.is_off_chip => Lifetime::Never,
+                (_, Some(_)) if variable.depth > 1 => Lifetime::Always,
                 (Storage::State(_), _) => Lifetime::Always,
                 (_, None) => Lifetime::Never,
                 (storage, Some(span)) if *storage == Storage::Scratch || walk.is_streamed[id.index()] => {
@@ -59,11 +53,20 @@ struct Walk {
 }
 
 impl Walk {
+    fn routine(&mut self, steps: &[Step]) {
+        let start = self.now;
+        self.steps(steps);
+        let overlapped = steps.iter().filter(|step| step.lane.is_overlapped());
+        for variable in overlapped.flat_map(|step| step.action.variables().concat()) {
+            self.spans.get_mut(variable.index()).into_iter().for_each(|span| *span = Some(start..=self.now - 1));
+        }
+    }
+
     fn steps(&mut self, steps: &[Step]) {
         for step in steps {
             let (start, earlier_uses) = (self.now, self.used.len());
             self.now += 1;
-            let mut own = variables_of(&step.action);
+            let mut own = step.action.variables().concat();
             // A draft may hold ids from another program.
             own.retain(|id| id.index() < self.spans.len());
             own.iter().for_each(|&variable| self.touch(variable));
@@ -86,19 +89,5 @@ impl Walk {
         let (span, moment) = (&mut self.spans[variable.index()], self.now - 1);
         *span = Some(span.as_ref().map_or(moment, |span| *span.start())..=moment);
         self.used.push(variable);
-    }
-}
-
-/// What an action itself uses, without the steps inside it.
-fn variables_of(action: &Action) -> Vec<VariableId> {
-    match action {
-        Action::Compute(works) => {
-            works.iter().flat_map(|work| [work.inputs(), work.outputs()].concat()).map(|x| x.variable).collect()
-        }
-        Action::Load(variables) | Action::Store(variables) => variables.clone(),
-        Action::Host { inputs, outputs, .. } => inputs.iter().chain(outputs).map(|x| x.variable).collect(),
-        Action::If { condition, .. } => vec![condition.variable],
-        Action::Unchanged { operands, .. } => operands.iter().map(|(_, operand)| operand.variable).collect(),
-        Action::Repeat { .. } | Action::Serial(_) => Vec::new(),
     }
 }

@@ -26,12 +26,17 @@ impl Mapping {
 
     /// Nearly equal runs of whole vectors, at least 128 bytes each, on the first IPU from tile `first` round.
     pub fn linear(ty: &TensorType, target: &IpuTarget, first: usize) -> Self {
+        Self::linear_on(ty, target, target.tiles_of(0), first)
+    }
+
+    /// A [`linear`](Self::linear) mapping on any `tiles`, among which `first` is counted.
+    pub fn linear_on(ty: &TensorType, target: &IpuTarget, tiles: Range<usize>, first: usize) -> Self {
         let (elements, grain) = (ty.shape.elements(), target.vector_width(ty.dtype));
         let grains = elements.div_ceil(grain);
         let most_tiles = (grains / (Self::LINEAR_MINIMUM_BYTES / ty.dtype.size()).div_ceil(grain)).max(1);
-        let most_grains = grains.div_ceil(most_tiles.min(target.tiles_per_ipu).max(1)).max(1);
+        let most_grains = grains.div_ceil(most_tiles.min(tiles.len()).max(1)).max(1);
         let cut = Cut::new(elements, grains.div_ceil(most_grains), grain);
-        Grid::new([Split::even(cut, 1)], target.tiles_of(0)).rotated(first).into()
+        Grid::new([Split::even(cut, 1)], tiles).rotated(first).into()
     }
 
     /// Its pieces.

@@ -5,6 +5,7 @@
 //! arrives before it runs, as [`Work`] describes.
 
 mod codelet;
+mod collective;
 pub mod cost;
 mod error;
 mod grid;
@@ -24,12 +25,13 @@ mod view;
 mod work;
 
 pub use codelet::{Codelet, Field, Fields};
+pub use collective::{Collective, CollectiveKind};
 pub use error::TileError;
 pub use grid::Grid;
 pub use liveness::Lifetime;
 pub use mapping::Mapping;
 pub use program::{Routine, TileProgram, TileProgramBuilder, TileVariable};
 pub use split::Split;
-pub use step::{Action, Step};
+pub use step::{Action, Lane, Step};
 pub use target::{IpuTarget, IpuVersion};
 pub use work::{Blocks, Method, Vertex, Work};

@@ -21,6 +21,17 @@ pub struct TileVariable {
     pub ty: TensorType,
     /// Which tile keeps each element.
     pub mapping: Mapping,
+    /// The values that it holds at once. Above 1 it is a *stash*, of which each micro-batch sees the next value round.
+    pub depth: usize,
+    /// Whether it is in memory off chip, where only fetches and evictions reach it.
+    pub is_off_chip: bool,
+}
+
+impl TileVariable {
+    /// Whether it is scratch that a later routine may read.
+    pub(super) fn is_handed_on(&self) -> bool {
+        self.storage == Storage::Scratch && (self.depth > 1 || self.is_off_chip)
+    }
 }
 
 /// Steps that the host starts together, such as a micro-batch or a weight update.
@@ -33,12 +44,14 @@ pub struct Routine {
     pub steps: Vec<Step>,
 }
 
-/// Everything that is loaded onto some IPUs. Its routines share the state; scratch does not outlive a routine.
+/// Everything that is loaded onto some IPUs. Its routines share the state; scratch does not outlive a routine, unless
+/// it is a stash or off chip.
 #[derive(Clone, Debug)]
 pub struct TileProgram {
     target: IpuTarget,
     variables: Vec<TileVariable>,
     routines: Vec<Routine>,
+    stages: Vec<usize>,
 }
 
 impl TileProgram {
@@ -64,6 +77,12 @@ impl TileProgram {
     pub fn routines(&self) -> &[Routine] {
         &self.routines
     }
+
+    /// The IPU of each stage of its pipeline, if it has one. The stages are its first routines, and at step `n` of the
+    /// pipeline stage `k` works on micro-batch `n - k`.
+    pub fn stages(&self) -> &[usize] {
+        &self.stages
+    }
 }
 
 /// A [`TileProgram`] in the making.
@@ -78,7 +97,7 @@ impl TileProgramBuilder {
     /// An empty program for `target`.
     pub fn new(target: IpuTarget) -> Result<Self, TileError> {
         target.check()?;
-        let program = TileProgram { target, variables: Vec::new(), routines: Vec::new() };
+        let program = TileProgram { target, variables: Vec::new(), routines: Vec::new(), stages: Vec::new() };
         Ok(Self { program, placements: BTreeMap::new() })
     }
 
@@ -92,8 +111,36 @@ impl TileProgramBuilder {
         // The strides of a type that is too large would overflow. `finish` refuses it.
         let layout = Layout::row_major(if ty.bytes().is_ok() { &ty.shape } else { &[] });
         let whole = Operand::new(VariableId::new(self.program.variables.len()), layout);
-        self.program.variables.push(TileVariable { name: name.into(), storage, ty, mapping });
+        self.program.variables.push(TileVariable {
+            name: name.into(),
+            storage,
+            ty,
+            mapping,
+            depth: 1,
+            is_off_chip: false,
+        });
         whole
+    }
+
+    /// Declares scratch that holds the values of `depth` micro-batches, at least 2, for the later stages of a pipeline.
+    pub fn stash(&mut self, name: impl Into<String>, ty: TensorType, mapping: Mapping, depth: usize) -> Operand {
+        let whole = self.variable(name, Storage::Scratch, ty, mapping);
+        self.program.variables[whole.variable.index()].depth = depth.max(2);
+        whole
+    }
+
+    /// Declares state, or scratch of some [`depth`](TileVariable::depth), in memory off chip.
+    pub fn off_chip(&mut self, name: impl Into<String>, storage: Storage, ty: TensorType, depth: usize) -> VariableId {
+        let id = self.variable(name, storage, ty, Mapping::new([])).variable;
+        let variable = &mut self.program.variables[id.index()];
+        (variable.depth, variable.is_off_chip) = (depth.max(1), true);
+        id
+    }
+
+    /// Adds the next [stage](TileProgram::stages) of a pipeline, in front of any routines that are none.
+    pub fn stage(&mut self, name: impl Into<String>, ipu: usize, steps: Vec<Step>) {
+        self.program.routines.insert(self.program.stages.len(), Routine { name: name.into(), steps });
+        self.program.stages.push(ipu);
     }
 
     /// Adds a routine, and returns its number.

@@ -63,6 +63,8 @@ pub struct IpuTarget {
     pub host_bytes_per_second: u64,
     /// The time of the smallest transfer to or from the host. An estimate.
     pub host_latency_ns: u64,
+    /// What an IPU reads from memory off chip, or writes there. An estimate.
+    pub off_chip_bytes_per_second: u64,
 }
 
 impl IpuTarget {
@@ -97,6 +99,8 @@ impl IpuTarget {
             link_latency_ns: 633,
             host_bytes_per_second,
             host_latency_ns: 8810,
+            // The others have no streaming memory, and use the host's.
+            off_chip_bytes_per_second: if version == IpuVersion::Ipu2 { 20 * GIGA } else { host_bytes_per_second },
         }
     }
 
@@ -153,6 +157,7 @@ impl IpuTarget {
             ("exchange bytes per cycle", self.exchange_bytes_per_cycle as u64, 1 << 10),
             ("link bytes per second", self.link_bytes_per_second, 1 << 50),
             ("host bytes per second", self.host_bytes_per_second, 1 << 50),
+            ("off-chip bytes per second", self.off_chip_bytes_per_second, 1 << 50),
         ];
         match ranges.into_iter().find(|&(_, found, most)| !(1..=most).contains(&found)) {
             Some((figure, found, most)) => Err(TileError::Target { figure, found, most }),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use poptorch_primitive::Primitive;
 
-use super::{Action, Blocks, Grid, Mapping, Method, Step, TileProgram, Vertex, Work};
+use super::{Action, Blocks, Grid, Lane, Mapping, Method, Step, TileProgram, Vertex, Work};
 use crate::{Operand, Storage, VariableId};
 
 /// One line for each variable, then each routine's steps, with a line for each piece of work.
@@ -20,10 +20,15 @@ impl Display for TileProgram {
                 Storage::State(name) => format!("state {name:?}"),
                 Storage::Loss => "loss".into(),
             };
-            writeln!(f, "{} {:?} = {storage} {} as {}", name(&id), variable.name, variable.ty, variable.mapping)?;
+            let depth = if variable.depth > 1 { format!(" x {}", variable.depth) } else { String::new() };
+            let place = if variable.is_off_chip { "off chip".into() } else { format!("as {}", variable.mapping) };
+            writeln!(f, "{} {:?} = {storage} {}{depth} {place}", name(&id), variable.name, variable.ty)?;
         }
-        self.routines().iter().try_for_each(|routine| {
-            writeln!(f, "routine {:?}", routine.name)?;
+        self.routines().iter().enumerate().try_for_each(|(number, routine)| {
+            match self.stages().get(number) {
+                Some(ipu) => writeln!(f, "stage {:?} on IPU {ipu}", routine.name)?,
+                None => writeln!(f, "routine {:?}", routine.name)?,
+            }
             write_steps(f, &routine.steps, 1)
         })
     }
@@ -52,8 +57,9 @@ impl Display for Mapping {
 
 fn write_steps(f: &mut Formatter<'_>, steps: &[Step], depth: usize) -> fmt::Result {
     let indent = "  ".repeat(depth);
-    for Step { label, op, action, .. } in steps {
-        writeln!(f, "{indent}{op} {label:?}: {}", heading(action))?;
+    for Step { label, op, action, lane, .. } in steps {
+        let lane = if *lane == Lane::All { String::new() } else { format!(" in lane {lane:?}") };
+        writeln!(f, "{indent}{op} {label:?}: {}{lane}", heading(action))?;
         match action {
             Action::Compute(works) => works.iter().try_for_each(|work| match work {
                 Work::Blocks(blocks) => writeln!(f, "{indent}  {}", of_blocks(blocks)),
@@ -80,6 +86,17 @@ fn heading(action: &Action) -> String {
         Action::Load(variables) => format!("load {}", joined(variables, name, " ")),
         Action::Store(variables) => format!("store {}", joined(variables, name, " ")),
         Action::Host { inputs, outputs, .. } => format!("host({}) -> ({})", operands(inputs), operands(outputs)),
+        Action::Fetch { from, to } => format!("fetch {} -> {}", name(from), operand(to)),
+        Action::Evict { from, to } => format!("evict {} -> {}", operand(from), name(to)),
+        Action::Collective { collective, inputs, outputs } => {
+            format!(
+                "{}({}) -> ({}) among {}",
+                collective.kind.name(),
+                operands(inputs),
+                operands(outputs),
+                collective.replicas
+            )
+        }
         Action::Repeat { count, .. } => format!("repeat {count}"),
         Action::Serial(_) => "serial".into(),
         Action::If { condition, .. } => format!("if {}", operand(condition)),

@@ -307,7 +307,8 @@ class Options(Group):
 
     def _native(self, is_training: bool) -> _core.Options:
         """Everything that the compiler is to know, checked."""
-        return native.native_options(self._state.table, is_training)
+        strategy = {} if self._state.strategy is None else self._state.strategy._settings()
+        return native.native_options(self._state.table, is_training, strategy)
 
     @property
     def _strategy(self) -> "ExecutionStrategy":

@@ -19,5 +19,5 @@ pub use code::{
     vertex_state_bytes,
 };
 pub use product::{ProductBlock, ProductTypes, sum_cycles};
-pub use transfer::{Traffic, exchange_cycles, host_cycles, link_cycles};
+pub use transfer::{Traffic, exchange_cycles, host_cycles, link_cycles, off_chip_cycles};
 pub use vertex::{block_cycles, flops, useful_flops};

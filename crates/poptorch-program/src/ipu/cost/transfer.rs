@@ -41,6 +41,11 @@ pub fn host_cycles(target: &IpuTarget, bytes: u64) -> u64 {
     stream_cycles(target, bytes, target.host_latency_ns, target.host_bytes_per_second)
 }
 
+/// The time of one transfer to or from memory off chip, which is taken to have the host's latency.
+pub fn off_chip_cycles(target: &IpuTarget, bytes: u64) -> u64 {
+    stream_cycles(target, bytes, target.host_latency_ns, target.off_chip_bytes_per_second)
+}
+
 /// The time of one transfer between two IPUs, with the sync that it needs.
 pub fn link_cycles(target: &IpuTarget, bytes: u64) -> u64 {
     stream_cycles(target, bytes, target.link_latency_ns, target.link_bytes_per_second)

@@ -26,10 +26,23 @@ pub(super) fn check(program: &TileProgram) -> Result<(), TileError> {
     for routine in program.routines() {
         flow.steps(&routine.steps)?;
         for id in flow.forget_since(0) {
-            flow.has_value[id.index()] = program.variable(id).storage != Storage::Scratch && !is_streamed[id.index()];
+            let variable = program.variable(id);
+            flow.has_value[id.index()] =
+                variable.is_handed_on() || (variable.storage != Storage::Scratch && !is_streamed[id.index()]);
         }
     }
     Ok(())
+}
+
+/// `id` is off chip, and holds what `operand` does.
+fn check_off_chip(program: &TileProgram, id: VariableId, operand: &Operand) -> Checked {
+    let TileVariable { name, ty, is_off_chip, .. } =
+        program.declared(id).map_err(|problem| format!("a variable {problem}"))?;
+    require(*is_off_chip, || format!("`{name}` is not off chip; copy it instead"))?;
+    let (dtype, shape) = (program.variable(operand.variable).ty.dtype, operand.layout.shape());
+    require(dtype == ty.dtype && shape.elements() == ty.shape.elements(), || {
+        format!("`{name}` is {ty}, but the operand on tiles is {dtype}{shape}; give one of the same type and size")
+    })
 }
 
 fn of_step(step: &Step, problem: String) -> TileError {
@@ -93,7 +106,19 @@ impl Flow<'_> {
                     self.read_elements(id, ty.shape.elements())?;
                 }
             }
-            Action::Host { inputs, outputs, .. } => {
+            Action::Fetch { from, to } => {
+                check_output(program, to, 0).map_err(|problem| format!("its destination {problem}"))?;
+                check_off_chip(program, *from, to)?;
+                self.read_elements(*from, to.layout.shape().elements())?;
+                writes.all_of(to, 1);
+            }
+            Action::Evict { from, to } => {
+                program.holder(from, 0).map_err(|problem| format!("its source {problem}"))?;
+                check_off_chip(program, *to, from)?;
+                self.read(from)?;
+                self.gain(*to);
+            }
+            Action::Host { inputs, outputs, .. } | Action::Collective { inputs, outputs, .. } => {
                 for (at, input) in inputs.iter().enumerate() {
                     program.holder(input, 0).map_err(|problem| format!("input {at} {problem}"))?;
                     self.read(input)?;
@@ -101,6 +126,16 @@ impl Flow<'_> {
                 for (at, output) in outputs.iter().enumerate() {
                     check_output(program, output, 0).map_err(|problem| format!("output {at} {problem}"))?;
                     writes.all_of(output, 1);
+                }
+                if let Action::Collective { collective, .. } = action {
+                    let pairs = |(x, y): (&Operand, &Operand)| {
+                        program.variable(x.variable).ty.dtype == program.variable(y.variable).ty.dtype
+                            && collective.admits(x.layout.shape().elements(), y.layout.shape().elements())
+                    };
+                    require(inputs.len() == outputs.len() && inputs.iter().zip(outputs).all(pairs), || {
+                        "its outputs do not match its inputs; give each input one, of its type and of the right size"
+                            .into()
+                    })?;
                 }
             }
             Action::If { condition, .. } => {

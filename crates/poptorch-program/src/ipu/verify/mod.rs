@@ -26,7 +26,11 @@ impl TileProgram {
             let pieces = variable.mapping.pieces();
             let is_new = pieces.len() < 2 || seen.insert((pieces.as_ptr(), variable.ty.shape.elements()));
             check_value(variable).map_err(|problem| of_variable(variable, problem))?;
-            if is_new {
+            if variable.is_off_chip {
+                let is_allowed = matches!(variable.storage, Storage::Scratch | Storage::State(_));
+                require(is_allowed, || "only state and scratch can be off chip; keep it on tiles".into())
+                    .map_err(|problem| of_variable(variable, problem))?;
+            } else if is_new {
                 check_mapping(variable, self.target())?;
             }
         }
@@ -41,6 +45,7 @@ impl TileProgram {
     /// The variable inside which `operand` lies, even when it is moved on by `shift`.
     pub(super) fn holder(&self, operand: &Operand, shift: usize) -> Checked<&TileVariable> {
         let variable = self.declared(operand.variable)?;
+        require(!variable.is_off_chip, || format!("is in `{}`, which is off chip; fetch it first", variable.name))?;
         TensorType::new(variable.ty.dtype, operand.layout.shape())
             .bytes()
             .map_err(|error| format!("is too large: {error}"))?;

@@ -198,7 +198,7 @@ class PoplarExecutor:
             profile = compiled.program.session.ipu_profile()
         if profile is None:
             raise Error("the CPU has no cycle count; for an estimate of an IPU's, set `Options.useIpuModel(True)`")
-        return profile[0] * self.options.device_iterations
+        return profile[0]
 
     def getPerfCounters(self) -> dict[str, Times]:
         """When the last call began and ended each transfer, in seconds, by tensor and then by iteration."""

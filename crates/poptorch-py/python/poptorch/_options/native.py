@@ -22,7 +22,6 @@ CYCLE_COUNTER = "instrumentWithHardwareCycleCounter"
 _PLACEMENT_HINTS = frozenset(
     {
         "accumulateOuterFragmentSettings",
-        "autoRecomputation",
         "available_memory_proportion",
         "enablePipelining",
         "execution_mode",
@@ -32,6 +31,9 @@ _PLACEMENT_HINTS = frozenset(
         "location_optimizer",
         "location_weight",
         "numIOTiles",
+        "overlapped_inputs",
+        "overlapped_outputs",
+        "placement",
         "replicatedCollectivesSettings",
         "separate_backward_phase",
         "serial_phases_execution",
@@ -68,7 +70,8 @@ _PLANNER_FLAGS = frozenset(
 )
 
 
-def native_options(given: Mapping[str, Any], is_training: bool) -> _core.Options:
+def native_options(given: Mapping[str, Any], is_training: bool, strategy: Mapping[str, object]) -> _core.Options:
+    """`strategy` holds the settings that the execution strategy stands for, which the CPU has no use for."""
     table = dict(given)
     # The executor gives an estimate, as no device has the counter.
     table.pop(CYCLE_COUNTER, None)
@@ -84,13 +87,8 @@ def native_options(given: Mapping[str, Any], is_training: bool) -> _core.Options
     if "random_seed" not in table:
         table["random_seed"] = _seed_from_torch()
 
-    native = _forwarded(table)
-    try:
-        native.check()
-    except Error as error:
-        if device != "cpu" and any(f"`{key}`" in error.message for key in hints):
-            raise Error(f"on the device `{device}`, {error.message}, or run on the CPU, which accepts it") from None
-        raise
+    native = _forwarded(table if device == "cpu" else {**strategy, **table})
+    native.check()
     if unused:
         _log_unused(device, tuple(unused))
     return native

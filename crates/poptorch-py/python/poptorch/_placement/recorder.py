@@ -142,13 +142,6 @@ class Recorder:
         if isinstance(self._strategy, PipelinedExecution) and not isinstance(self._strategy, ShardedExecution):
             self._check_depth(len(list(groupby(place.ipu for place in self._used))))
         self._check_count(ipus * self._options.replication_factor)
-        with self.tracer.paused():
-            device = self._options._native(self.tracer.is_training).device()
-        if device != "cpu":
-            raise Error(
-                f"the model's blocks use {ipus} IPUs, but placing a model on more than one is not yet available on "
-                f"`{device}`; put every block on IPU 0, or run on the CPU, where blocks have no effect"
-            )
 
     def _check_depth(self, stages: int) -> None:
         if self.tracer.is_training:

@@ -78,6 +78,10 @@ class ExecutionStrategy:
         require(block_id in self._places, f"Unknown Block {block_id!r}; the strategy lists {list(self._places)}")
         return self._places[block_id][0]
 
+    def _settings(self) -> dict[str, object]:
+        """The compiler's options that stand for it."""
+        return {}
+
     def _add(self, stage: Stage, number: int, phase: int | None = None) -> None:
         for block in stage.blocks:
             require(block not in self._places, f"block {block!r} is associated with more than one stage")
@@ -102,6 +106,9 @@ class PipelinedExecution(ExecutionStrategy):
             else:
                 self._add(Stage(*_as_list(arg)), number)
 
+    def _settings(self) -> dict[str, object]:
+        return {"execution_mode": "Pipelined"}
+
     def __repr__(self) -> str:
         stages = {number: repr(stage) for stage, number, _ in self._places.values()}.values()
         listed = ", ".join(stages) if self._auto_stage is None else f"AutoStage.{self._auto_stage.name}"
@@ -110,6 +117,9 @@ class PipelinedExecution(ExecutionStrategy):
 
 class ShardedExecution(PipelinedExecution):
     """One stage runs at a time. It takes what `PipelinedExecution` does."""
+
+    def _settings(self) -> dict[str, object]:
+        return {"execution_mode": "Sharded"}
 
 
 class PhasedExecution(ExecutionStrategy):
@@ -135,6 +145,14 @@ class PhasedExecution(ExecutionStrategy):
         require(isinstance(use, bool), f"`use` must be a bool, not {use!r}")
         self._has_separate_backward_phase = use
         return self
+
+    def _settings(self) -> dict[str, object]:
+        return {
+            "execution_mode": "Phased",
+            "serial_phases_execution": not isinstance(self, ParallelPhasedExecution),
+            "separate_backward_phase": self._has_separate_backward_phase,
+            "tensors_liveness": self._liveness.name,
+        }
 
     def _stage_number(self, phase: int, position: int) -> int:
         return position

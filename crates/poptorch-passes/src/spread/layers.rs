@@ -1,0 +1,134 @@
+//! A model as a list of layers, which is what a placement counts and what a split keeps whole.
+//!
+//! A layer begins at each op that is the first to apply a matrix of weights, a filter or a table to the data.
+
+use poptorch_ir::{Graph, GraphError, NodeId, NodeKind, TensorId};
+use poptorch_primitive::{Primitive, Product};
+
+use super::balance::Load;
+use super::work;
+use crate::query::ty;
+
+/// A smaller constant is no weight.
+const LEAST_CONSTANT_ELEMENTS: usize = 1024;
+/// The multiply-accumulates of the matrix unit that take as long as one element on the vector unit.
+const ELEMENT_COST: f64 = 16.0;
+/// Those of one tile that take as long as one byte on a link.
+const LINK_BYTE_COST: f64 = 0.7;
+/// Training keeps a gradient and up to two moments beside each weight.
+const COPIES_IN_TRAINING: f64 = 4.0;
+/// The layers that a message names at each end of the list.
+const NAMED: usize = 3;
+
+pub(super) struct Layers {
+    /// For a source, that of its first reader.
+    by_node: Vec<usize>,
+    names: Vec<String>,
+}
+
+impl Layers {
+    pub(super) fn of(graph: &Graph) -> Self {
+        let needed_at = first_needs(graph);
+        let mut begins = vec![None; needed_at.len()];
+        for (id, node) in graph.nodes() {
+            let (tensor, at) = (node.outputs()[0], needed_at[id.index()]);
+            if at > id.index()
+                && is_weight(graph, tensor)
+                && ty(graph, tensor).shape.iter().filter(|&&it| it > 1).count() > 1
+            {
+                begins[at].get_or_insert(tensor);
+            }
+        }
+        let (mut by_position, mut names) = (Vec::with_capacity(begins.len()), Vec::new());
+        for ((_, node), weight) in graph.nodes().zip(begins) {
+            names.extend(weight.map(|it| node.label().or(graph.name(it)).unwrap_or(node.kind().name()).to_owned()));
+            by_position.push(names.len().saturating_sub(1));
+        }
+        if names.is_empty() {
+            names.push("the whole model".into());
+        }
+        Self { by_node: needed_at.into_iter().map(|at| by_position[at]).collect(), names }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.names.len()
+    }
+
+    pub(super) fn of_node(&self, node: NodeId) -> usize {
+        self.by_node[node.index()]
+    }
+
+    pub(super) fn names(&self) -> String {
+        let mut names: Vec<_> = self.names.iter().map(|name| format!("`{name}`")).collect();
+        if names.len() > 2 * NAMED {
+            names.splice(NAMED..names.len() - NAMED, ["...".into()]);
+        }
+        names.join(", ")
+    }
+
+    /// What each layer asks of an IPU of so many `tiles`, roughly.
+    pub(super) fn loads(&self, graph: &Graph, trains: bool, tiles: usize) -> Result<Vec<Load>, GraphError> {
+        let (mut loads, mut numbered) = (vec![Load::default(); self.count()], graph.clone());
+        for (id, node) in graph.nodes() {
+            let layer = self.of_node(id);
+            for &tensor in node.outputs() {
+                let bytes = ty(graph, tensor).bytes().unwrap_or(usize::MAX) as f64;
+                if is_weight(graph, tensor) {
+                    loads[layer].bytes += if trains { COPIES_IN_TRAINING * bytes } else { bytes };
+                } else if !node.inputs().is_empty() {
+                    let last = graph.consumers(tensor).map(|reader| self.of_node(reader)).max().unwrap_or(layer);
+                    loads
+                        .iter_mut()
+                        .take(last + 1)
+                        .skip(layer + 1)
+                        .for_each(|it| it.entry += LINK_BYTE_COST * tiles as f64 * bytes);
+                }
+            }
+        }
+        work(graph).for_each(|(id, _)| numbered.annotate(id, "split", "layer", &self.of_node(id).to_string()));
+        let expanded = numbered.expand()?;
+        for (_, node) in expanded.nodes() {
+            let layer = node.attribute("split", "layer").and_then(|layer| layer.parse::<usize>().ok());
+            let (Some(load), Some(primitive)) = (layer.map(|layer| &mut loads[layer]), node.primitive()) else {
+                continue;
+            };
+            let (result, operand) =
+                (ty(&expanded, node.outputs()[0]), |at: usize| &ty(&expanded, node.inputs()[at]).shape);
+            let elements = result.shape.elements() as f64;
+            load.time += match primitive {
+                Primitive::View(_) => continue,
+                Primitive::Contraction(it) if it.product == Product::Matmul => {
+                    elements * operand(0)[operand(0).rank() - 1] as f64
+                }
+                Primitive::Contraction(_) => elements * operand(1)[1..].iter().product::<usize>() as f64,
+                Primitive::Reduce(_) => ELEMENT_COST * operand(0).elements() as f64,
+                _ => ELEMENT_COST * elements,
+            };
+            // Most of what maps make is fused away, and is not kept for the backward pass.
+            if trains && !matches!(primitive, Primitive::Map(_)) {
+                load.bytes += elements * result.dtype.size() as f64;
+            }
+        }
+        Ok(loads)
+    }
+}
+
+/// For each node, the position of the first node that applies it to the data: its own, if it depends on an input.
+pub(super) fn first_needs(graph: &Graph) -> Vec<usize> {
+    let mut has_data: Vec<bool> = Vec::with_capacity(graph.nodes().len());
+    for (_, node) in graph.nodes() {
+        let follows_input = node.inputs().iter().any(|&input| has_data[graph.producer(input).index()]);
+        has_data.push(follows_input || matches!(node.kind(), NodeKind::Input(_)));
+    }
+    let mut needs: Vec<_> = (0..has_data.len()).collect();
+    for (id, node) in graph.nodes().rev().filter(|(id, _)| !has_data[id.index()]) {
+        let readers = node.outputs().iter().flat_map(|&output| graph.consumers(output));
+        needs[id.index()] = readers.map(|reader| needs[reader.index()]).min().unwrap_or(id.index());
+    }
+    needs
+}
+
+fn is_weight(graph: &Graph, tensor: TensorId) -> bool {
+    graph.state(tensor).is_some()
+        || graph.constant(tensor).is_some_and(|it| it.shape().elements() >= LEAST_CONSTANT_ELEMENTS)
+}
