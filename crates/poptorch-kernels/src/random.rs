@@ -1,6 +1,6 @@
 //! Random numbers, many groups at a time.
 
-use poptorch_primitive::{Distribution, Layout, Random};
+use poptorch_primitive::{Distribution, Layout, Random, Runs};
 
 use crate::call::Call;
 use crate::nest::{Level, Nest};
@@ -23,7 +23,7 @@ impl RandomKernel {
     }
 
     pub(crate) fn run<S: Simd>(&self, simd: S, call: Call) {
-        // SAFETY: every block's region of the input is both its elements.
+        // SAFETY: every block's region of the input is all of it.
         let [seed, step] = [0, 1].map(|at| unsafe { *call.address::<u64>(0, [at]) });
         let draws = self.random.draws(seed, step);
         simd.compile(
@@ -48,15 +48,20 @@ impl RandomKernel {
         let mut nest: Nest<2> = levels.collect();
         let is_run = nest.levels().last().is_some_and(|level| level.strides[0] == 1);
         let run = if is_run { nest.pop() } else { Level::new(1, [1, 1]) };
+        // SAFETY: every block's region of the input is all of it.
+        let word = |at: usize| unsafe { *call.address::<u64>(0, [at]) };
+        let cuts =
+            || (2..call.types[0].shape[0]).step_by(3).rev().map(|at| Runs::new(word(at), word(at + 1), word(at + 2)));
         let mut groups = [[0.0; 4]; GROUPS];
         for [drawn, stored] in (0..nest.count()).map(|turn| nest.offsets(turn)) {
             let (first, to) = ((corner + drawn) as usize, call.corner::<f32>(1, call.block).wrapping_offset(stored));
             let mut done = 0;
             while done < run.size {
-                let (group, skipped) = ((first + done) / 4, (first + done) % 4);
-                let count = (run.size - done).min(4 * GROUPS - skipped);
+                let (position, neighbours) = Runs::locate(cuts(), (first + done) as u64);
+                let (group, skipped) = (position / 4, position as usize % 4);
+                let count = ((run.size - done).min(4 * GROUPS - skipped) as u64).min(neighbours) as usize;
                 for (number, values) in groups[..(skipped + count).div_ceil(4)].iter_mut().enumerate() {
-                    *values = draw((group + number) as u64);
+                    *values = draw(group + number as u64);
                 }
                 let values = &groups.as_flattened()[skipped..][..count];
                 // SAFETY: the nest and the run visit the block, which is the output's region.

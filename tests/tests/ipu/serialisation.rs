@@ -4,7 +4,7 @@ use poptorch_compiler::{
     BatchNorm, Builder, Compiler, Conv, DType, Graph, Mode, Pool, ReducedAxes, Serialisation, SerialisationMode,
     Session, Sgd, Tensor, TensorId,
 };
-use poptorch_ir::{Attention, LayerNorm, Recurrent, RecurrentOperands};
+use poptorch_ir::{Attention, LayerNorm, Placement, Recurrent, RecurrentOperands};
 use poptorch_primitive::Primitive;
 use poptorch_tests::{Built, Case, Inputs, assert_close, floats, io, random_graph};
 
@@ -99,6 +99,9 @@ impl Model {
     /// The primitives of a step that are called `name`, counted.
     fn count(&self, settings: &str, mode: Mode, name: &str) -> usize {
         let graphs = self.session(settings).step_graphs(mode, &io(&self.inputs)).unwrap();
+        // A saved executable holds this text.
+        let read: Graph = graphs[0].to_string().parse().unwrap();
+        assert!(read.nodes().zip(graphs[0].nodes()).all(|((_, a), (_, b))| a.primitive() == b.primitive()));
         graphs[0].nodes().filter(|(_, node)| node.kind().name() == name).count()
     }
 
@@ -198,14 +201,15 @@ fn memory_falls() {
     let (wide, images, text) =
         (Model::perceptron(1024, 1024), Model::convolutional(32, 32, 16), Model::attention(32, 128));
     for (case, model, mode, lever, most) in [
-        ("perceptron", &wide, Mode::Inference, batch, 0.75),
-        ("perceptron", &wide, Mode::Training, batch, 0.75),
-        ("perceptron", &wide, Mode::Inference, columns, 0.75),
-        ("perceptron", &wide, Mode::Training, rows, 0.75),
-        ("convolutional", &images, Mode::Inference, batch, 0.75),
-        ("convolutional", &images, Mode::Training, batch, 0.75),
+        ("perceptron", &wide, Mode::Inference, batch, 0.35),
+        ("perceptron", &wide, Mode::Training, batch, 0.3),
+        ("perceptron", &wide, Mode::Inference, columns, 0.35),
+        ("perceptron", &wide, Mode::Training, columns, 0.75),
+        ("perceptron", &wide, Mode::Training, rows, 0.3),
+        ("convolutional", &images, Mode::Inference, batch, 0.3),
+        ("convolutional", &images, Mode::Training, batch, 0.65),
         ("attention", &text, Mode::Inference, batch, 0.75),
-        ("attention", &text, Mode::Training, batch, 0.75),
+        ("attention", &text, Mode::Training, batch, 0.35),
     ] {
         let (plain, cut) = (model.memory("", mode), model.memory(lever, mode));
         let report = format!("{case}, {mode:?}, {lever}: from {plain:?} to {cut:?}");
@@ -233,6 +237,39 @@ fn slices_are_joined_where_the_placement_changes() {
         });
         assert_eq!(joining, ["fc1", "fc1", "fc2", "fc2"], "{option}");
         assert_eq!(passing, ["fc1", "fc2", "fc1", "fc2"], "{option}");
+    }
+}
+
+#[test]
+fn slices_follow_the_plain_run_with_the_other_strategies() {
+    let mut model = Model::new(&[4, 8], |g, x| {
+        let x = g.linear("fc1", x, 8, 12)?;
+        let x = g.tanh(x)?;
+        let x = g.dropout(x, 0.25)?;
+        g.set_placement(Placement::on_ipu(1).in_phase(1));
+        g.linear("fc2", x, 12, 4)
+    });
+    let rows: Vec<_> = (0..16).map(|row| row * row % 7 % 4).collect();
+    model.inputs.iter_mut().for_each(|(_, value)| *value = value.select_rows(&rows).unwrap());
+    let run = |settings: &str| {
+        let mut session = model.session(&format!("gradient_accumulation=4 {settings}"));
+        (0..20)
+            .for_each(|_| _ = session.train(&io(&model.inputs)).unwrap_or_else(|error| panic!("{settings}: {error}")));
+        session.weights()
+    };
+    let expected = run("");
+    for mode in ["Sharded", "Pipelined", "Phased"] {
+        for lever in [
+            "autoRecomputation=RecomputeAll",
+            "batchSerializationSettings.concatOnVirtualGraphChange=false \
+             batchSerializationSettings.concatOnPipelineStageChange=false \
+             batchSerializationSettings.concatOnExecutionPhaseChange=false",
+            "serialized_matmuls=fc*=output_channels:2",
+        ] {
+            let settings = format!("{SIM} num_ipus=2 execution_mode={mode} {FACTOR}=2 {lever}");
+            let found = run(&settings);
+            expected.iter().for_each(|(name, value)| assert_close(&settings, &found[name], value));
+        }
     }
 }
 

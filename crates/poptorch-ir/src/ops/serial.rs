@@ -40,6 +40,10 @@ impl Builder {
     /// pieces, and its gradients too. The ops that read a piece follow it, so that `y` is never stored whole.
     pub fn serialise_matmul(&mut self, y: TensorId, serialisation: Serialisation) -> Result<(), GraphError> {
         self.check_own(&[y])?;
+        if self.graph.constant(y).is_some() {
+            // A product of constants may have been folded already.
+            return Ok(());
+        }
         let Some(product) = self.graph.maker(y, Op::is_matmul) else {
             let problem = invalid("operand", "no matrix product made it; give the result of one");
             return Err(self.blame("serialise_matmul", &[y], problem));
@@ -80,7 +84,7 @@ impl Graph {
 
     /// Gives `proportion` to each matrix product, from the node number `first` on, that has none.
     pub(super) fn suggest_available_memory(&mut self, first: usize, proportion: f64) {
-        let lacks_it = |node: &Node| node.attributes().all(|(attribute, ..)| attribute != AVAILABLE_MEMORY);
+        let lacks_it = |node: &Node| node.attribute(AVAILABLE_MEMORY, "proportion").is_none();
         let is_product = |node: &Node| matches!(node.kind(), NodeKind::Op(op) if op.is_matmul());
         let lacking = self.nodes().skip(first).filter(|(_, node)| is_product(node) && lacks_it(node));
         let lacking: Vec<_> = lacking.map(|(id, _)| id).collect();
@@ -88,9 +92,7 @@ impl Graph {
     }
 
     fn set_available_memory(&mut self, node: NodeId, proportion: f64) {
-        let mut noting = Builder { origin: self.node(node).origin.clone(), ..Builder::verbatim() };
-        noting.set_attribute(AVAILABLE_MEMORY, "proportion", &proportion.to_string());
-        self.nodes[NodeIndex::new(node.index())].origin = noting.origin;
+        self.annotate(node, AVAILABLE_MEMORY, "proportion", &proportion.to_string());
     }
 
     /// The nearest `wanted` op from which only ops that hand a result on lead to `y`.

@@ -31,7 +31,8 @@ impl<'a> Plan<'a> {
         let (node, way) = (self.graph.node(reader), self.ways[reader.index()].as_ref());
         let (tensor, wanted) = (node.inputs()[input], way.and_then(|way| way.inputs[input]));
         let producer = self.graph.node(self.graph.producer(tensor));
-        let changes = |key: &String| tag(producer, key).zip(tag(node, key)).is_some_and(|(from, to)| from != to);
+        let tags = |key: &str| producer.attribute("placement", key).zip(node.attribute("placement", key));
+        let changes = |key: &String| tags(key).is_some_and(|(from, to)| from != to);
         wanted.is_some() && wanted == self.made_in(tensor) && !self.joined_at.iter().any(changes)
     }
 
@@ -78,8 +79,4 @@ impl<'a> Plan<'a> {
         let [own, stored] = [tensor, storage(self.graph, tensor)].map(|it| ty(self.graph, it).shape.elements());
         own.min(stored)
     }
-}
-
-fn tag<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
-    node.attributes().find(|&(attribute, own, _)| (attribute, own) == ("placement", key)).map(|(.., value)| value)
 }

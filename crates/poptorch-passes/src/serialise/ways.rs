@@ -145,6 +145,7 @@ impl Way {
             Primitive::Scatter(it) => all_if(cut.axis != it.axis)?,
             Primitive::Pool(_) | Primitive::PoolGrad(_) => all_if(cut.axis < 2)?,
             Primitive::CrossEntropy(_) => all_if(cut.axis == 0)?,
+            Primitive::Random(_) => vec![None],
             Primitive::Gather(it) if cut.axis == it.axis => vec![None, Some(cut.along(0))],
             Primitive::Gather(_) => vec![Some(cut), None],
             Primitive::ScatterAdd(it) if cut.axis != it.axis => vec![Some(cut), None],
