@@ -104,3 +104,17 @@ mod unix {
         assert_eq!(reader.join().unwrap().unwrap(), Contents::Named(tensors));
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_file_has_no_name_until_it_is_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = || fs::read_dir(folder.path()).unwrap().count();
+    let written = write_atomically(folder.path().join("out"), |file| {
+        file.write_all(b"half").and_then(|()| file.flush())?;
+        assert_eq!(files(), 0, "a process that was killed now would leave a part behind");
+        Ok(())
+    });
+    written.unwrap();
+    assert_eq!(files(), 1);
+}

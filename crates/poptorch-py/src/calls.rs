@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use poptorch_ir::{AttributeValue, Custom, GraphError, Registry, TensorId};
 use pyo3::prelude::*;
 
-pub(crate) use self::host_function::raised_in;
+pub(crate) use self::host_function::{in_python, raised_in};
 use crate::builder::{Builder, Id};
 use crate::error::{OrRaise, error, guarded};
 

@@ -1,9 +1,11 @@
 //! Collectives that a Python object makes, over `torch.distributed`.
 
 use poptorch_compiler::{Bucket, Collectives, DType, RankError};
+use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::calls::in_python;
 use crate::host::{HostTensor, dtype_to_torch};
 
 /// Calls a `poptorch._executor.ranks.Group`.
@@ -24,7 +26,7 @@ impl Group {
 
     /// Broadcasts from `root` if there is one, and otherwise sums.
     fn exchange(&self, bytes: &mut [u8], dtype: DType, root: Option<usize>) -> Result<(), RankError> {
-        let exchange = |py: Python| {
+        let mut exchange = |py: Python| {
             let group = self.object.bind(py);
             let room = group.call_method1(intern!(py, "room"), (bytes.len(), dtype_to_torch(py, dtype)?))?;
             let mut tensor = HostTensor::new(room.clone())?;
@@ -36,7 +38,12 @@ impl Group {
             bytes.copy_from_slice(tensor.buffer()?.bytes());
             PyResult::Ok(())
         };
-        Python::attach(exchange).map_err(|error| RankError::Lost { cause: error.to_string() })
+        let cause = |py: Python, error: PyErr| match error.is_instance_of::<PyException>(py) {
+            true => error.to_string(),
+            // Such as `KeyboardInterrupt`, which the caller must get as it is.
+            false => in_python(|_| Err(error)).err().map(|marked| marked.to_string()).unwrap_or_default(),
+        };
+        Python::attach(|py| exchange(py).map_err(|error| RankError::Lost { cause: cause(py, error) }))
     }
 }
 

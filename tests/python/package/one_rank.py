@@ -78,7 +78,18 @@ def main():
         refusal(lambda: trainer_of(Classifier(), rate=0.2 if is_odd_one else 0.1)(*batch)),
         refusal(lambda: trainer_of(Classifier(), Options().randomSeed(int(is_odd_one)))(*batch)),
     ]
-    trainer = trainer_of(Classifier())
+    settings = Options().recompileForNewShapes()
+    settings.anchorTensor("new", "UpdatedVar___layers.3.bias")
+    trainer = trainer_of(Classifier(), settings)
+    trainer(*batch)
+    if rank == 0:
+        trainer.save(Path(sys.argv[1], "saved.poptorch"))
+    # One rank compiles again by itself.
+    trainer(*dataset(BATCH + is_odd_one))
+    loaded = poptorch.load(Path(sys.argv[1], "saved.poptorch"))
+    loaded(batch[0] + rank, batch[1])
+    found["later"] = trainer.getAnchoredTensor("new"), loaded.getAnchoredTensor("new")
+
     found["fault"] = refusal(lambda: trainer(batch[0], batch[1] + 10 * is_odd_one))
     trainer(*batch)
     path = Path(sys.argv[1], f"{rank}.pt")

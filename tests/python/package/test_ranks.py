@@ -64,6 +64,11 @@ def test_groups_of_replicas_span_ranks(ranks):
     assert [found["grouped"] for found in ranks] == [(slices, slices[rank % 2]) for rank in range(len(ranks))]
 
 
+def test_ranks_stay_together_after_new_shapes_and_after_loading(ranks):
+    for found in ranks[1:]:
+        assert_close(found["later"], ranks[0]["later"], rtol=0, atol=0)
+
+
 def test_ranks_that_differ_are_all_refused(ranks):
     for found in ranks:
         for message, words in zip(found["refusals"], ["`layers.0.weight`", "learningRate", "randomSeed"], strict=True):

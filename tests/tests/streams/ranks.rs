@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::thread;
 
 use poptorch_compiler::{
-    AdamW, Builder, Compiler, DType, Dim, Lamb, MeanStrategy, Optimizer, Options, Reduction, Session, Sgd, StepIo,
-    Tensor, ThreadCollectives, Weights,
+    AdamW, Builder, Compiler, DType, DeviceKind, Dim, Lamb, MeanStrategy, Optimizer, Options, Reduction, Session, Sgd,
+    StepIo, Tensor, ThreadCollectives, Weights,
 };
 use poptorch_tests::{Classifier, Inputs, assert_close, io};
 
@@ -55,6 +55,7 @@ fn ranks_follow_one_process_with_all_their_replicas() {
         ("loops", &dropout, sgd(), looping.clone(), 3, 2),
         ("running mean", &dropout, sgd(), looping.with_mean_strategy(MeanStrategy::Running), 2, 2),
         ("sum", &dropout, sgd(), plain().with_reduction(Reduction::Sum), 2, 1),
+        ("simulated", &dropout, sgd(), plain().with_device(DeviceKind::Sim).with_tiles_per_ipu(4), 2, 2),
         ("batch norm", &norm, sgd(), plain().with_broadcast_buffers(false), 2, 2),
     ] {
         let rounds = options.device_iterations() * options.gradient_accumulation();

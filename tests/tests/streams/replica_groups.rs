@@ -1,6 +1,6 @@
 //! Weights of which each group of replicas has its own, against gradients worked by hand.
 
-use poptorch_compiler::{Builder, Compiler, DType, Options, Reduction, ReplicaGroups, Sgd, StepIo, Tensor};
+use poptorch_compiler::{Builder, Compiler, DType, DeviceKind, Options, Reduction, ReplicaGroups, Sgd, StepIo, Tensor};
 
 use crate::ranks::on_ranks;
 
@@ -22,10 +22,12 @@ fn vector(values: &[f32]) -> Tensor {
 fn each_group_trains_and_reads_its_own_copy() {
     let (four, x) = (Options::default().with_replication_factor(4), [1.0, 3.0, 8.0, 12.0]);
     let (pairs, strided) = (ReplicaGroups::consecutive(2), ReplicaGroups::orthogonal(2));
+    let simulated = four.clone().with_device(DeviceKind::Sim).with_tiles_per_ipu(4);
     for (case, groups, options, x, own, outputs) in [
         ("pairs", pairs, four.clone(), &x[..], &[48.0, 40.0][..], [92.0, 92.0, 84.0, 84.0]),
         ("strided", strided, four.clone(), &x, &[45.5, 42.5], [89.5, 86.5, 89.5, 86.5]),
         ("each", ReplicaGroups::consecutive(1), four.clone(), &x, &[49.0, 47.0, 42.0, 38.0], [93.0, 91.0, 86.0, 82.0]),
+        ("simulated", strided, simulated, &x, &[45.5, 42.5], [89.5, 86.5, 89.5, 86.5]),
         ("summed", pairs, four.clone().with_reduction(Reduction::Sum), &x, &[46.0, 30.0], [72.0, 72.0, 56.0, 56.0]),
         ("input groups", pairs, four.with_input_group_size(2), &x[..2], &[49.0, 47.0], [97.0, 97.0, 95.0, 95.0]),
     ] {

@@ -56,11 +56,7 @@ class Options(Group):
 
     def __init__(self) -> None:
         super().__init__(State())
-        # `mpirun` may start one `torchrun` on each machine, so the latter's variables win.
-        if {"WORLD_SIZE", "RANK"} <= os.environ.keys():
-            self.Distributed.setEnvVarNames("WORLD_SIZE", "RANK")
-        else:
-            self.Distributed.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+        self.Distributed._ask_launcher()
         if defaults := os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
             try:
                 files.apply_json(self, defaults)

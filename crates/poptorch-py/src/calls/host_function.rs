@@ -61,7 +61,7 @@ fn fill(outputs: &mut [TensorViewMut], results: Vec<HostTensor>) -> PyResult<()>
 }
 
 /// Runs `work` from within a step, which has released the GIL.
-pub(super) fn in_python(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> Result<(), CallError> {
+pub(crate) fn in_python(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> Result<(), CallError> {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     Python::attach(|py| {
         let Err(exception) = work(py) else { return Ok(()) };

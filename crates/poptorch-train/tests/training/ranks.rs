@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread;
 
-use poptorch_compiler::{BatchNorm, Builder, DType, Dim, Options, Sgd, Tensor, ThreadCollectives};
+use poptorch_compiler::{BatchNorm, Builder, DType, DeviceKind, Dim, Options, Sgd, Tensor, ThreadCollectives};
 use poptorch_data::Dataset;
 use poptorch_train::{Event, Length, Trainer, Training};
 
@@ -82,6 +82,8 @@ fn replicas_and_ranks_follow_one_process_on_the_combined_batch() {
             assert_close(&found, &expected, &format!("{ranks} ranks of {count} replicas"));
         }
     }
+    let simulated = training().options(replicas(4).with_device(DeviceKind::Sim).with_tiles_per_ipu(4));
+    assert_close(&three_epochs(simulated), &three_epochs(training().batch_size(12)), "simulated");
     let twins = training().options(replicas(4).with_input_group_size(2));
     assert_close(&three_epochs(twins), &three_epochs(training().batch_size(6)), "input groups");
 }

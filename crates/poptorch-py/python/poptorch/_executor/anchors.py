@@ -23,7 +23,8 @@ class Anchors:
 
     def __init__(self, recipe: Recipe, changed_state: set[str]) -> None:
         options, batching = recipe.options, Batching.of(recipe.options)
-        is_update_apart = recipe.trained is not None and batching.accumulation * batching.replicas > 1
+        micro_batches = batching.accumulation * batching.replicas * options.Distributed.numProcesses
+        is_update_apart = recipe.trained is not None and micro_batches > 1
         #: Those that are outputs, as the session takes them.
         self.native: list[tuple[str, str, tuple[str, int] | None]] = []
         self._outputs: list[str] = []

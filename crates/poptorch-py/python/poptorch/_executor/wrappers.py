@@ -63,6 +63,8 @@ def load(filename: saving.Filename, edit_opts_fn: Callable[[Options], object] | 
     options = saved.options.clone()
     if options.connection_type == ConnectionType.Never:
         options._set(connection_type=None, ipu_version=None)
+    # The file has the place of the process that saved it.
+    options.Distributed._ask_launcher()
     if edit_opts_fn is not None:
         edit_opts_fn(options)
     executor = (

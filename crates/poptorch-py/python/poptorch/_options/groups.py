@@ -1,6 +1,7 @@
 """The setters under `Options.Training`, `Precision`, `Jit`, `Distributed` and `_Popart`."""
 
 import copy
+import os
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, Self
@@ -136,6 +137,12 @@ class Distributed(Group):
     def disable(self) -> Self:
         """Makes this the only process, whatever the environment says."""
         return self.configureProcessId(0, 1)
+
+    def _ask_launcher(self) -> Self:
+        # `mpirun` may start one `torchrun` on each machine, so the latter's variables win.
+        if {"WORLD_SIZE", "RANK"} <= os.environ.keys():
+            return self.setEnvVarNames("WORLD_SIZE", "RANK")
+        return self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
 
 class Popart(Group):
