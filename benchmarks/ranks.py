@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 from systems import wrapped
 from workloads import TRAINING, WORKLOADS
@@ -23,7 +24,7 @@ from workloads import TRAINING, WORKLOADS
 import poptorch
 
 RANKS = 2
-STEPS_IN_A_TURN = 3
+STEPS_IN_A_TURN = 2
 BUCKET_BYTES = 4 << 20
 #: The networks of the estimate: bytes a second in each direction, and seconds for a message.
 NETWORKS = {"1 Gbit/s": (0.125e9, 100e-6), "10 Gbit/s": (1.25e9, 50e-6), "100 Gbit/s": (12.5e9, 10e-6)}
@@ -32,7 +33,7 @@ NETWORKS = {"1 Gbit/s": (0.125e9, 100e-6), "10 Gbit/s": (1.25e9, 50e-6), "100 Gb
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", nargs="?", default="train-gpt", choices=TRAINING, metavar="WORKLOAD")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     if "RANK" in os.environ:
         measure(args.workload, args.rounds)
@@ -46,6 +47,10 @@ def main() -> None:
 
 
 def measure(name: str, rounds: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        # As `mpirun` does. Otherwise a rank that the other wakes may be moved to that one's core.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
     work, options = WORKLOADS[name], poptorch.Options().broadcastBuffers(False)
     options._Popart.set("threads", 1)
     single = options.clone()
@@ -54,14 +59,17 @@ def measure(name: str, rounds: int) -> None:
     for step in [together, alone] * 3:
         step()
     is_first = dist.get_rank() == 0
-    cases = [alone if is_first else lambda: None, alone, together]
+    size = sum(4 * each.numel() for each in work.model().parameters() if each.requires_grad)
+    buckets = torch.zeros(size // 4).split(BUCKET_BYTES // 4)
+    cases = [alone if is_first else lambda: None, alone, together, lambda: [dist.all_reduce(each) for each in buckets]]
     times = [[turn(step) for step in cases] for _ in range(rounds)]
     if not is_first:
         return
 
-    size = sum(4 * each.numel() for each in work.model().parameters() if each.requires_grad)
-    print(f"{name}: {size / 1e6:.1f} MB of gradients in {math.ceil(size / BUCKET_BYTES)} buckets")
     medians = [statistics.median(case) for case in zip(*times, strict=True)]
+    print(
+        f"{name}: gloo sums {size / 1e6:.1f} MB of gradients, in {len(buckets)} buckets, in {1e3 * medians[3]:.1f} ms"
+    )
     print(f"{'one rank':34} {1e3 * medians[0]:6.1f} ms a step")
     for at, title in [(1, "two processes, exchanging nothing"), (2, "two ranks")]:
         ratios = sorted(RANKS * row[0] / row[at] for row in times)
