@@ -59,7 +59,7 @@ pub enum ModelProblem {
         "the data of `{tensor}` is at `{location}`, outside the model's folder; save the model with its data beside it"
     )]
     DataOutside { tensor: String, location: String },
-    #[error("its weights cannot go to `{}`; name another file in the model's folder, such as weights.bin", file.display())]
+    #[error("its weights cannot go to `{}`; name another file in the model's folder", file.display())]
     DataDestination { file: PathBuf },
     #[error("it uses opset {found}; export it with an `opset_version` from {oldest} to {newest}")]
     Opset { found: i64, oldest: i64, newest: i64 },

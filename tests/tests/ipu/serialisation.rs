@@ -329,6 +329,19 @@ fn the_available_memory_reaches_a_product_and_its_gradients() {
 }
 
 #[test]
+fn less_available_memory_makes_one_product_take_less() {
+    let [plain, limited] = [0.6, 0.0].map(|proportion| {
+        let model = Model::new(&[256, 512], |g, x| {
+            let x = g.linear("fc1", x, 512, 256)?;
+            g.set_available_memory(x, proportion)?;
+            g.linear("fc2", x, 256, 4)
+        });
+        model.memory("", Mode::Inference)[1]
+    });
+    assert!(limited < plain, "from {plain} to {limited}");
+}
+
+#[test]
 fn mistakes_are_named_with_their_cures() {
     let mut model = Model::perceptron(6, 12);
     for (settings, words) in [

@@ -36,7 +36,7 @@ section! { "Numerics";
     "convolutionOptions": Fields(&[("partialsType", PARTIALS)]), Is(""), Effect,
         "The type of the partial sums in 16-bit convolutions. Its other entries in PopTorch are for Poplar's planner.";
     "lstmOptions": LSTM, Is(""), Effect,
-        "The partial sums of a 16-bit LSTM's products, and their share of a tile. The rest tune a loop that is unrolled here.";
+        "An LSTM's partial sums, and its products' share of a tile. The rest tune a loop that is unrolled here.";
     "automaticLossScalingSettings.enabled": Flag, Is("false"), Effect,
         "Adapts the loss scale to the size of the gradients.";
     "automaticLossScalingSettings.binEdgeLocation": Real(0.0, 1.0), Is("0.125"), Effect,
