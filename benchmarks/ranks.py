@@ -25,7 +25,7 @@ import poptorch
 
 RANKS = 2
 STEPS_IN_A_TURN = 2
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES = 16 << 20
 #: The networks of the estimate: bytes a second in each direction, and seconds for a message.
 NETWORKS = {"1 Gbit/s": (0.125e9, 100e-6), "10 Gbit/s": (1.25e9, 50e-6), "100 Gbit/s": (12.5e9, 10e-6)}
 
@@ -47,10 +47,6 @@ def main() -> None:
 
 
 def measure(name: str, rounds: int) -> None:
-    if hasattr(os, "sched_setaffinity"):
-        # As `mpirun` does. Otherwise a rank that the other wakes may be moved to that one's core.
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
     work, options = WORKLOADS[name], poptorch.Options().broadcastBuffers(False)
     options._Popart.set("threads", 1)
     single = options.clone()
@@ -60,21 +56,23 @@ def measure(name: str, rounds: int) -> None:
         step()
     is_first = dist.get_rank() == 0
     size = sum(4 * each.numel() for each in work.model().parameters() if each.requires_grad)
-    buckets = torch.zeros(size // 4).split(BUCKET_BYTES // 4)
+    buckets = torch.split(torch.zeros(size // 4), BUCKET_BYTES // 4)
     cases = [alone if is_first else lambda: None, alone, together, lambda: [dist.all_reduce(each) for each in buckets]]
     times = [[turn(step) for step in cases] for _ in range(rounds)]
     if not is_first:
         return
 
+    best = [min(case) for case in zip(*times, strict=True)]
     medians = [statistics.median(case) for case in zip(*times, strict=True)]
     print(
-        f"{name}: gloo sums {size / 1e6:.1f} MB of gradients, in {len(buckets)} buckets, in {1e3 * medians[3]:.1f} ms"
+        f"{name}: gloo sums {size / 1e6:.1f} MB of gradients, in {len(buckets)} bucket(s), in {1e3 * medians[3]:.1f} ms"
     )
-    print(f"{'one rank':34} {1e3 * medians[0]:6.1f} ms a step")
+    print(f"{'one rank':34} {1e3 * medians[0]:6.1f} ms a step, {1e3 * best[0]:.1f} in the fastest turn")
     for at, title in [(1, "two processes, exchanging nothing"), (2, "two ranks")]:
         ratios = sorted(RANKS * row[0] / row[at] for row in times)
         spread = f"{statistics.median(ratios):.2f} times the rows a second ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         print(f"{title:34} {1e3 * medians[at]:6.1f} ms a step, {spread}")
+        print(f"{'  in the fastest turns':34} {1e3 * best[at]:6.1f} ms a step, {RANKS * best[0] / best[at]:.2f} times")
     for network, (rate, latency) in NETWORKS.items():
         gains = [count * medians[0] / (medians[2] + ring_seconds(count, size, rate, latency)) for count in (8, 64)]
         print(f"estimate at {network:10}  8 machines {gains[0]:4.1f} times, 64 machines {gains[1]:4.1f} times")

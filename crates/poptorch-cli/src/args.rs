@@ -34,7 +34,7 @@ pub(crate) enum Command {
     /// Run a model, and save every output under its own name
     Run(RunArgs),
     /// Train a model, and save it with its new weights
-    Train(TrainArgs),
+    Train(Box<TrainArgs>),
     /// Time a step: training if --optimizer is given, else inference
     Bench(BenchArgs),
     /// List a model's inputs, outputs, ops and weights, and every obstacle to running or training it

@@ -11,8 +11,8 @@ use poptorch_tensor::{DType, bf16, f16};
 
 use crate::{Bucket, Collectives, RankError};
 
-/// Large enough that a network's latency matters little, and small enough to stay in the last-level cache.
-const BUCKET_BYTES: usize = 4 << 20;
+/// Large enough that a network's latency matters little. Gloo on loopback takes a quarter longer in buckets of 4 MiB.
+const BUCKET_BYTES: usize = 16 << 20;
 
 /// A rank's side of the exchanges, with the memory that they need.
 #[derive(Debug)]

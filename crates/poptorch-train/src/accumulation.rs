@@ -42,7 +42,7 @@ impl Deal {
     }
 
     /// This rank's batches among the `rows` of an update.
-    fn own<'a>(self, rows: &'a [usize]) -> impl Iterator<Item = &'a [usize]> {
+    fn own(self, rows: &[usize]) -> impl Iterator<Item = &[usize]> {
         let is_own = move |at: usize| at / self.input_groups % self.ranks == self.rank;
         rows.chunks(self.batch_size).enumerate().filter(move |&(at, _)| is_own(at)).map(|(_, batch)| batch)
     }

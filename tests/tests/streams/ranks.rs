@@ -87,7 +87,7 @@ fn dot(dtype: DType, width: usize) -> Compiler {
 
 #[test]
 fn gradients_of_every_float_type_and_of_several_buckets_are_averaged() {
-    for (dtype, width) in [(DType::F32, 700_001), (DType::F64, 300_001), (DType::F16, 5), (DType::BF16, 5)] {
+    for (dtype, width) in [(DType::F32, 2_100_001), (DType::F64, 1_100_001), (DType::F16, 5), (DType::BF16, 5)] {
         let values = |value: &dyn Fn(f64) -> f64| (0..width).map(|at| value((at % 13) as f64)).collect::<Vec<_>>();
         let tensor = |shape, values: Vec<f64>| Tensor::new::<f64>(shape, &values).unwrap().cast(dtype).unwrap();
         let optimizer = Sgd::new(1.0);

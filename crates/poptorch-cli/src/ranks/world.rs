@@ -49,7 +49,7 @@ fn explain_termination(rank: usize) -> Result<()> {
         if signals.forever().next().is_some() {
             let message = format!(
                 "error: rank {rank}: told to stop, because another rank has died or the job was cancelled; \
-                 a checkpoint is whole, and --resume goes on from it\n"
+                 any checkpoint is whole, and --resume goes on from it\n"
             );
             let _ = io::stderr().write_all(message.as_bytes());
             process::exit(128 + SIGTERM);
