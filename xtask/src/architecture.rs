@@ -14,7 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["poptorch-passes", "poptorch-model"],
     &["poptorch-device"],
     &["poptorch-compiler"],
-    &["poptorch-train", "poptorch-fit"],
+    &["poptorch-train", "poptorch-fit", "poptorch-report"],
     &["poptorch-cli", "poptorch-py"],
     &["poptorch-tests", "xtask"],
 ];

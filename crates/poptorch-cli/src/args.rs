@@ -12,6 +12,7 @@ use poptorch_train::Loss;
 use crate::optimizer::{OptimizerArgs, ScheduleArgs};
 use crate::purpose::Purpose;
 use crate::replica_groups::ReplicaGroupArgs;
+use crate::report_files::ReportFiles;
 
 /// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
 #[derive(Parser)]
@@ -116,6 +117,9 @@ pub(crate) struct TrainArgs {
     /// Write one line of JSON for each weight update
     #[arg(long, value_name = "FILE")]
     pub(crate) log: Option<PathBuf>,
+    /// Draw the loss and the validation scores on a page that works offline
+    #[arg(long, value_name = "FILE")]
+    pub(crate) html: Option<PathBuf>,
     /// Keep in this file all that is needed to go on after a crash
     #[arg(long, value_name = "FILE")]
     pub(crate) checkpoint: Option<PathBuf>,
@@ -152,6 +156,8 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) seed: u64,
     #[command(flatten)]
+    pub(crate) files: ReportFiles,
+    #[command(flatten)]
     pub(crate) model: ModelArgs,
     #[command(flatten)]
     pub(crate) training: TrainingArgs,
@@ -164,6 +170,8 @@ pub(crate) struct ProfileArgs {
     /// Keep inputs and outputs on the tiles, so that nothing is streamed to or from the host
     #[arg(long)]
     pub(crate) synthetic_data: bool,
+    #[command(flatten)]
+    pub(crate) files: ReportFiles,
     #[command(flatten)]
     pub(crate) model: ModelArgs,
     #[command(flatten)]

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use poptorch_compiler::{Mode, Optimizer, Outputs, Session, StepIo};
 use poptorch_data::Order;
+use poptorch_report::{Ceilings, Page, Trace};
 
 use crate::args::BenchArgs;
 use crate::per_op;
 use crate::purpose::{Purpose, batches_per_step};
 use crate::report::Report;
+use crate::report_files::title;
 use crate::train::{advise, blame};
 use crate::workload::{self, Amount, TrainingWork, Workload};
 
@@ -24,6 +26,7 @@ pub(crate) fn bench(args: &BenchArgs) -> Result<Report> {
     let purpose = if optimizer.is_some() { Purpose::TimeTraining } else { Purpose::TimeInference };
     let options = args.session.training_options(purpose, &args.training)?;
     let workload = Workload::open(&args.model, &args.training, options)?;
+    args.files.check(&args.model, &workload.data_files())?;
     match optimizer {
         Some(optimizer) => training(args, workload, optimizer),
         None => inference(args, workload),
@@ -99,13 +102,23 @@ fn measure(
     report.key("batch_size", batch_size).key("rows_per_step", rows).key("threads", device.threads());
     report.key("device", device.kind().name()).key("simulated", device.description().is_simulated());
     let count = if batches == 1 { "batch".into() } else { format!("{batches} batches") };
-    report.row("step", format!("{kind}, {count} of {batch_size}, on {device}"));
-    report.row("median", format!("{median:.3} ms of {steps} steps (fastest {fastest:.3}, 90% within {slow:.3})"));
+    let step = format!("{kind}, {count} of {batch_size}, on {device}");
+    let spread = format!("{median:.3} ms of {steps} steps (fastest {fastest:.3}, 90% within {slow:.3})");
+    report.row("step", &step).row("median", &spread);
     report.row("throughput", format!("{:.0} rows/s", 1e3 * rows as f64 / median));
     report.row("compile", format!("{compile:.1} ms"));
     report.row("peak memory", indicatif::BinaryBytes(peak_bytes as u64));
-    if args.per_op {
-        per_op::add(&mut report, session, mode, ios, steps)?;
+    args.files.save_graph(session, mode)?;
+    if args.per_op || args.files.shows_times() {
+        let ops = per_op::medians(session, mode, ios, steps)?;
+        if args.per_op {
+            per_op::add(&mut report, &ops);
+        }
+        args.files.save_trace(|| Trace::of_ops(&ops))?;
+        args.files.save_page(|| {
+            let page = Page::of_ops(&title(&args.model.path), &ops, &Ceilings::measure(session.options())?);
+            Ok(page.with_fact("Step", &step).with_fact("Median", &spread))
+        })?;
     }
     Ok(report)
 }

@@ -29,6 +29,7 @@ mod purpose;
 mod ranks;
 mod replica_groups;
 mod report;
+mod report_files;
 mod run;
 mod train;
 mod unavailable;

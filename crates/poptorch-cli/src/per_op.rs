@@ -1,4 +1,4 @@
-//! The table of `bench --per-op`.
+//! The time of each op, and the table of `bench --per-op`.
 
 use std::cmp::Reverse;
 
@@ -13,16 +13,21 @@ use crate::report::Report;
 /// Enough steps for a steady median.
 const MOST_STEPS: usize = 31;
 
-/// Profiles up to `steps` steps, and adds each op's median time to `report`, slowest first.
-pub(crate) fn add(report: &mut Report, session: &mut Session, mode: Mode, ios: &[StepIo], steps: usize) -> Result<()> {
+/// Profiles up to `steps` steps, and gives the ops in order, each with its median time.
+pub(crate) fn medians(session: &mut Session, mode: Mode, ios: &[StepIo], steps: usize) -> Result<Vec<OpProfile>> {
     let profiles = ios.iter().cycle().take(steps.min(MOST_STEPS)).map(|io| session.profile(mode, io));
     let profiles = profiles.collect::<Result<Vec<_>, _>>()?;
     let median = |at: usize| {
-        let mut runs: Vec<&OpProfile> = profiles.iter().map(|profile| &profile[at]).collect();
+        let mut runs: Vec<&OpProfile> = profiles.iter().filter_map(|profile| profile.get(at)).collect();
         runs.sort_by_key(|op| op.time);
-        runs[runs.len() / 2]
+        runs[runs.len() / 2].clone()
     };
-    let mut ops: Vec<_> = (0..profiles[0].len()).map(median).collect();
+    Ok((0..profiles[0].len()).map(median).collect())
+}
+
+/// Adds `ops` to `report`, slowest first.
+pub(crate) fn add(report: &mut Report, ops: &[OpProfile]) {
+    let mut ops: Vec<_> = ops.iter().collect();
     ops.sort_by_key(|op| Reverse(op.time));
 
     let total: f64 = ops.iter().map(|op| milliseconds(op.time)).sum();
@@ -39,10 +44,10 @@ pub(crate) fn add(report: &mut Report, session: &mut Session, mode: Mode, ios: &
         report.note(line(&format!("{time:.4}"), &format!("{share:.1}%"), op.primitive, &op.label, &types));
         entries.push(json!({
             "op": op.primitive, "layer": op.label, "median_ms": time, "inputs": inputs, "outputs": outputs,
+            "flops": op.flops, "bytes": op.bytes,
         }));
     }
     report.key("per_op", Value::from(entries));
-    Ok(())
 }
 
 fn names(types: &[TensorType]) -> Vec<String> {

@@ -1,16 +1,20 @@
 //! `poptorch profile`.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use poptorch_compiler::{DeviceKind, Mode, Optimizer, Options, Session, StepIo};
 use poptorch_device::Description;
 use poptorch_model::{Cost, Counts, Memory, Profile, TensorMemory};
 use poptorch_options::SyntheticData;
+use poptorch_report::{Page, Trace};
 use poptorch_tensor::TensorType;
 use serde_json::{Map, Value, json};
 
 use crate::args::{ProfileArgs, wrong_call};
 use crate::purpose::Purpose;
 use crate::report::Report;
+use crate::report_files::title;
 use crate::train::{advise, blame};
 use crate::workload::{self, Amount, TrainingWork, Workload};
 
@@ -18,8 +22,8 @@ use crate::workload::{self, Amount, TrainingWork, Workload};
 const SEED: u64 = 0;
 
 /// One inference or one weight update.
-struct Profiled {
-    profile: Profile,
+pub(crate) struct Profiled {
+    pub(crate) profile: Profile,
     /// From the simulator, if that is the device.
     counts: Option<Counts>,
     device: Description,
@@ -34,13 +38,17 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<Report> {
     let options = options(args, if optimizer.is_some() { Purpose::TimeTraining } else { Purpose::TimeInference })?;
     let is_simulated = options.device() == Some(DeviceKind::Sim);
     let workload = Workload::open(&args.model, &args.training, options)?;
+    args.files.check(&args.model, &workload.data_files())?;
     let profiled = match optimizer {
         Some(optimizer) => {
             training(args, workload, optimizer, if is_simulated { Amount::Steps(1) } else { Amount::Sample })
         }
-        None => inference(workload),
-    };
-    Ok(profiled?.report())
+        None => inference(args, workload),
+    }?;
+    let hint = "Let `poptorch fit` search for the split, batching and recomputation that fit and are fastest.";
+    args.files.save_page(|| Ok(profiled.page(&args.model.path).with_hint(hint)))?;
+    args.files.save_trace(|| Trace::of_profile(&profiled.profile))?;
+    Ok(profiled.report())
 }
 
 fn options(args: &ProfileArgs, purpose: Purpose) -> Result<Options> {
@@ -57,10 +65,11 @@ fn options(args: &ProfileArgs, purpose: Purpose) -> Result<Options> {
     }
 }
 
-fn inference(workload: Workload) -> Result<Profiled> {
+fn inference(args: &ProfileArgs, workload: Workload) -> Result<Profiled> {
     let inputs = workload.inference_inputs()?;
     let session = workload.inference_session(&inputs)?;
     let mut profiled = Profiled::new(&session, Mode::Inference, &inputs.types(), inputs.batch_size())?;
+    args.files.save_graph(&session, Mode::Inference)?;
     if profiled.device.kind() == DeviceKind::Sim {
         let data = inputs.data(SEED)?;
         session.infer(&data.iter().map(|(name, tensor)| (*name, tensor)).collect::<StepIo>())?;
@@ -76,6 +85,7 @@ fn training(args: &ProfileArgs, workload: Workload, optimizer: Optimizer, amount
     let (mut session, data) = training.into_session().map_err(|error| blame(error, &given))?;
     let types = data.iter().map(|(name, rows)| (name, TensorType::new(rows.dtype(), rows.shape().with(0, step_rows))));
     let mut profiled = Profiled::new(&session, Mode::Training, &types.collect::<Vec<_>>(), batch_size)?;
+    args.files.save_graph(&session, Mode::Training)?;
     if profiled.device.kind() == DeviceKind::Sim {
         session.train(&data.iter().collect::<StepIo>()).map_err(|error| advise(error.into(), &args.training))?;
         profiled.counts = Some(counts(&session)?);
@@ -91,7 +101,7 @@ fn counts(session: &Session) -> Result<Counts> {
 }
 
 impl Profiled {
-    fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
+    pub(crate) fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
         let (profile, device) = (session.ipu_profile(mode, types)?, session.device().description());
         let (replicas, micro_batches) =
             (session.options().replication_factor(), session.options().gradient_accumulation());
@@ -99,15 +109,30 @@ impl Profiled {
         Ok(Self { profile, counts: None, device, replicas, mode, batch_size, micro_batches })
     }
 
-    fn report(&self) -> Report {
-        let (profile, mut report) = (&self.profile, Report::default());
-        let (kind, step) = match self.mode {
-            Mode::Training => ("training", "weight update"),
-            _ => ("inference", if profile.pipeline().is_some() { "pass through the pipeline" } else { "inference" }),
+    /// The page of `--html`, for the file `model`.
+    pub(crate) fn page(&self, model: &Path) -> Page {
+        let page = Page::of_profile(&title(model), &self.profile).with_fact("Step", &self.step());
+        match self.replicas {
+            1 => page,
+            replicas => page.with_fact("Replicas", &format!("{replicas}, side by side; the figures are those of one")),
+        }
+    }
+
+    fn step(&self) -> String {
+        let step = match self.mode {
+            Mode::Training => "weight update",
+            _ if self.profile.pipeline().is_some() => "pass through the pipeline",
+            _ => "inference",
         };
         let batches =
             if self.micro_batches == 1 { "a batch".into() } else { format!("{} batches", self.micro_batches) };
-        report.note(format!("step    one {step}, on {batches} of {}", self.batch_size));
+        format!("one {step}, on {batches} of {}", self.batch_size)
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let (profile, mut report) = (&self.profile, Report::default());
+        let kind = if self.mode == Mode::Training { "training" } else { "inference" };
+        report.note(format!("step    {}", self.step()));
         if self.replicas > 1 {
             let replicas = self.replicas;
             report.note(format!("        on each of {replicas} replicas, side by side; the figures are one replica's"));

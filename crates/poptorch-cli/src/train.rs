@@ -8,6 +8,7 @@ use anyhow::{Context, Error, Result, anyhow};
 use poptorch_compiler::{EngineError, Error as SessionError, Fault};
 use poptorch_ir::Input;
 use poptorch_onnx::OnnxModel;
+use poptorch_report::{Curves, Page};
 use poptorch_train::{Checkpoints, Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
 
 use crate::args::{TrainArgs, TrainingArgs, wrong_call};
@@ -21,6 +22,7 @@ use crate::purpose::Purpose;
 use crate::ranks::Ranks;
 use crate::replica_groups::{Grouped, path_of};
 use crate::report::{Format, Report};
+use crate::report_files::title;
 use crate::weights::{is_safetensors, warn_of_absent};
 
 pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<Report> {
@@ -46,15 +48,21 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     let mut log =
         args.log.as_deref().filter(|_| ranks.is_first()).map(|path| LossLog::create(path, resumed)).transpose()?;
     let progress = ranks.is_first().then(|| Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format));
-    let mut logged = Ok(());
+    let (mut logged, mut curves) = (Ok(()), Curves::default());
+    let html = args.html.as_deref().filter(|_| ranks.is_first());
     let last = trainer.run(length, |event| {
         progress.iter().for_each(|progress| progress.show(event));
         if let (Event::Step(step), Some(log)) = (event, &mut log) {
             logged = log.record(step.number, step.loss);
         }
+        if html.is_some() {
+            draw(&mut curves, event);
+        }
         if logged.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     drop(progress);
+    // A run that diverges has the curves that are most worth a look. A page that fails must not cost the weights.
+    let drawn = html.map(|path| page(args, &trainer, &curves, last.as_ref().err()).save(path)).transpose();
     logged.with_context(unsaved)?;
     let last =
         last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
@@ -67,6 +75,7 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
         weight_files.iter().try_for_each(|path| dict.save(path_of(group, path), weights.iter()))?;
     }
     log.map(LossLog::finish).transpose()?;
+    drawn?;
 
     let (seconds, rows, batch_size) = (start.elapsed().as_secs_f64(), trainer.data().rows(), trainer.batch_size());
     let mut report = Report::default();
@@ -95,6 +104,28 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     report.key("seconds", seconds);
     (0..grouped.count).for_each(|group| _ = report.row("saved", path_of(group, &args.save).display()));
     Ok(report)
+}
+
+fn draw(curves: &mut Curves, event: Event) {
+    match event {
+        Event::Step(step) => curves.add_step(step.number, step.loss, step.learning_rate),
+        Event::Epoch(epoch) => {
+            let score = epoch.validation;
+            curves.add_epoch(epoch.number, epoch.loss, score.map(|it| it.loss), score.and_then(|it| it.accuracy));
+        }
+        _ => {}
+    }
+}
+
+fn page(args: &TrainArgs, trainer: &Trainer, curves: &Curves, failure: Option<&TrainError>) -> Page {
+    let facts = [
+        ("Data", Some(format!("{} rows, {} at a time", trainer.data().rows(), trainer.batch_size()))),
+        ("Loss", Some(trainer.loss().to_string())),
+        ("Resumed", trainer.resumed_from().map(|step| format!("after step {}, where the curves begin", step.number))),
+        ("Stopped", failure.map(ToString::to_string)),
+    ];
+    let facts = facts.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    facts.fold(Page::of_curves(&title(&args.model.path), curves), |page, (name, text)| page.with_fact(name, &text))
 }
 
 /// Does everything that can fail before the first step.
@@ -178,7 +209,7 @@ fn check_destinations(
         let data_file = data_file.map(|file| args.save.with_file_name("").join(path_of(group, file)));
         files.extend(data_file.map(|path| ("saveInitializersToFile", path, [source, first_weights])));
     }
-    for (flag, path) in [("--log", &args.log), ("--checkpoint", &args.checkpoint)] {
+    for (flag, path) in [("--log", &args.log), ("--html", &args.html), ("--checkpoint", &args.checkpoint)] {
         files.extend(path.clone().map(|path| (flag, path, [source, first_weights])));
     }
     files.iter().enumerate().try_for_each(|(at, (flag, path, kept))| {

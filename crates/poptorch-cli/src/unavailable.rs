@@ -7,8 +7,6 @@ use crate::args::Cli;
 
 const COMMANDS: &[&str] = &["fit"];
 
-const FLAGS: &[&str] = &["--html"];
-
 /// The command line. Exits after printing help, or with status 2 after a wrong call.
 pub(crate) fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|error| match explain(&error) {
@@ -23,10 +21,6 @@ fn explain(error: &Error) -> Option<String> {
         ErrorKind::InvalidSubcommand => {
             let command = context(ContextKind::InvalidSubcommand).filter(|name| COMMANDS.contains(&name.as_str()))?;
             Some(format!("`poptorch {command}` is not yet available; `poptorch --help` lists the commands"))
-        }
-        ErrorKind::UnknownArgument => {
-            let flag = context(ContextKind::InvalidArg).filter(|flag| FLAGS.contains(&flag.as_str()))?;
-            Some(format!("{flag} is not yet available; leave it out"))
         }
         _ => None,
     }

@@ -71,6 +71,11 @@ impl Workload {
         Ok(Self { model, given, options })
     }
 
+    /// The files that hold the data, and the weights that the model keeps outside itself.
+    pub(crate) fn data_files(&self) -> Vec<&std::path::Path> {
+        self.given.paths.iter().map(AsRef::as_ref).chain(self.model.file.data_files()).collect()
+    }
+
     pub(crate) fn inference_inputs(&self) -> Result<InferenceInputs> {
         let Self { model, given, options } = self;
         let mut inputs = given.tensors();

@@ -150,6 +150,12 @@ impl Compiled {
         [&self.micro_batch].into_iter().chain(&self.update).flat_map(|executable| executable.program().sets())
     }
 
+    /// The micro-batch's program, then the update's, each with the number of times that a step runs it.
+    pub(crate) fn programs(&self) -> impl Iterator<Item = (&poptorch_program::Program, usize)> {
+        let update = self.update.iter().map(|update| (update.program(), self.batching.iterations()));
+        [(self.micro_batch.program(), self.batching.micro_batches())].into_iter().chain(update)
+    }
+
     /// The positions in the store of the buffers that each replica updates for itself.
     pub(crate) fn replicated_buffers(&self) -> impl Iterator<Item = usize> {
         self.replicated.iter().map(|&(position, _)| position)

@@ -1,8 +1,11 @@
 //! What a session tells about its work.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
-use poptorch_program::ComputeSet;
+use poptorch_primitive::Primitive;
+use poptorch_program::ipu::cost::useful_flops;
+use poptorch_program::{ComputeSet, Operand, Program, VariableId};
 
 use crate::{Outputs, TensorType};
 
@@ -43,6 +46,12 @@ pub struct OpProfile {
     pub outputs: Vec<TensorType>,
     /// The number of pieces into which it is cut for the threads.
     pub blocks: usize,
+    /// The floating-point operations that it asks for in the whole step. A multiply-accumulate is two.
+    pub flops: u64,
+    /// The bytes that it has to read and write in the whole step. What a chain hands on in the cache does not count.
+    pub bytes: u64,
+    /// How often the step runs it.
+    pub runs: usize,
     /// The time from its start to the end of its last piece.
     pub time: Duration,
 }
@@ -50,10 +59,17 @@ pub struct OpProfile {
 impl OpProfile {
     pub(crate) fn of_segments(time: Duration) -> Self {
         let (label, inputs, outputs) = ("before the last segment".into(), Vec::new(), Vec::new());
-        Self { label, primitive: "segments", inputs, outputs, blocks: 1, time }
+        Self { label, primitive: "segments", inputs, outputs, blocks: 1, flops: 0, bytes: 0, runs: 1, time }
     }
 
-    pub(crate) fn new(set: &ComputeSet, time: Duration) -> Self {
+    /// The ops of a `program` that a step `runs` so many times.
+    pub(crate) fn untimed(program: &Program, runs: usize) -> impl Iterator<Item = Self> {
+        let locals = program.chains().flat_map(|(_, chain)| chain.locals().map(|(variable, _)| variable));
+        let locals: HashSet<_> = locals.collect();
+        program.sets().iter().map(move |set| Self::new(set, bytes_moved(program, set, &locals), runs))
+    }
+
+    fn new(set: &ComputeSet, bytes: u64, runs: usize) -> Self {
         let computation = set.computation();
         Self {
             label: set.label().into(),
@@ -61,7 +77,25 @@ impl OpProfile {
             inputs: computation.inputs().to_vec(),
             outputs: computation.outputs().to_vec(),
             blocks: set.blocks(),
-            time,
+            flops: useful_flops(computation).saturating_mul(runs as u64),
+            bytes: bytes.saturating_mul(runs as u64),
+            runs,
+            time: Duration::ZERO,
         }
     }
+}
+
+fn bytes_moved(program: &Program, set: &ComputeSet, locals: &HashSet<VariableId>) -> u64 {
+    let distinct = |operand: &Operand| {
+        let axes = operand.layout.shape().iter().zip(operand.layout.strides());
+        let viewed = axes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
+        viewed.fold(1, usize::saturating_mul).min(program.variable(operand.variable).ty.shape.elements())
+    };
+    // A gather reads only what it picks.
+    let most = match set.computation().primitive() {
+        Primitive::Gather(_) | Primitive::GatherElements(_) => set.outputs().iter().map(distinct).sum(),
+        _ => usize::MAX,
+    };
+    let stored = set.operands().iter().filter(|operand| !locals.contains(&operand.variable));
+    stored.map(|it| (distinct(it).min(most) * program.variable(it.variable).ty.dtype.size()) as u64).sum()
 }

@@ -202,10 +202,8 @@ impl Session {
             }
             false => self.read(&ready, &ready.program.batching, io, outputs, |step| step.run_timed(io.timestamps()))?,
         };
-        Ok(earlier
-            .into_iter()
-            .chain(ready.program.sets().zip(times).map(|(set, time)| OpProfile::new(set, time)))
-            .collect())
+        let ops = ready.program.programs().flat_map(|(program, runs)| OpProfile::untimed(program, runs));
+        Ok(earlier.into_iter().chain(ops.zip(times).map(|(op, time)| OpProfile { time, ..op })).collect())
     }
 
     /// The options that it was built with.

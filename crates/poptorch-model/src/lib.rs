@@ -31,4 +31,5 @@ mod profile;
 mod sim;
 
 pub use profile::{Advice, Cost, Memory, MemoryKind, Moment, OpCost, PipelineCost, Profile, StageCost, TensorMemory};
+pub use profile::{RoutineCost, Runs, Span};
 pub use sim::{Counts, Sim, SimError};

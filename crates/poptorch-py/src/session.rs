@@ -1,6 +1,7 @@
 //! A session, as an executor drives it.
 
 mod names;
+mod reports;
 mod step;
 
 use std::collections::HashMap;
@@ -47,8 +48,9 @@ impl Session {
     /// Takes over `graph`, and compiles it for tensors like `inputs` unless the `executable` in a file will do.
     ///
     /// The outputs in `changed_inputs` are new values of inputs: each micro-batch's is returned, in its own type.
+    /// The reports on its tiles go into `profile_dir`, even if it does not fit.
     #[new]
-    #[pyo3(signature = (graph, options, optimizer, inputs, changed_inputs, anchors, executable, group))]
+    #[pyo3(signature = (graph, options, optimizer, inputs, changed_inputs, anchors, executable, group, profile_dir = None))]
     #[allow(clippy::too_many_arguments, reason = "Python gives them")]
     fn new(
         mut graph: PyRefMut<'_, Graph>,
@@ -59,6 +61,7 @@ impl Session {
         anchors: Vec<Anchor>,
         executable: Option<PathBuf>,
         group: Option<Bound<'_, PyAny>>,
+        profile_dir: Option<PathBuf>,
     ) -> PyResult<Self> {
         let group = group.map(Group::new).transpose()?;
         let (py, graph) = (graph.py(), std::mem::take(&mut graph.0));
@@ -82,7 +85,11 @@ impl Session {
             }
             let mut session = compiler.build().map_err(raise)?;
             executable.iter().try_for_each(|path| session.load_executable(path).map(drop)).map_err(raise)?;
-            let outputs = session.prepare(mode, &io).map_err(raise)?.outputs;
+            let prepared = session.prepare(mode, &io);
+            if let (Some(folder), Ok(_) | Err(Error::DoesNotFit { .. })) = (&profile_dir, &prepared) {
+                reports::write(&session, mode, &io, folder)?;
+            }
+            let outputs = prepared.map_err(raise)?.outputs;
             Ok((session, outputs))
         };
         let (session, outputs) = py.detach(|| guarded(build))?;

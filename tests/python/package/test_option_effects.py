@@ -269,6 +269,16 @@ def test_loading_drops_the_offline_target_without_a_word(tmp_path, capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_model_that_does_not_fit_is_profiled_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_SMALL_IPU_MODEL", "1")
+    with pytest.raises(poptorch.Error, match="4 tiles are out of memory"):
+        poptorch.inferenceModel(torch.nn.Linear(1024, 1024), Options().enableProfiling(tmp_path))(torch.ones(1, 1024))
+    assert '"tilesOver":4' in (tmp_path / "inference/report.html").read_text()
+    assert "compute" in {
+        it["name"] for it in json.loads((tmp_path / "inference/trace.json").read_text())["traceEvents"]
+    }
+
+
 def test_profiles_go_into_a_folder_of_the_models_name(tmp_path, monkeypatch):
     batch = torch.randn(4, 3), torch.randn(4, 2)
     trainer(Regression(), Options().enableProfiling(tmp_path).useIpuModel(True))(*batch)
@@ -279,6 +289,8 @@ def test_profiles_go_into_a_folder_of_the_models_name(tmp_path, monkeypatch):
     files = {file.relative_to(tmp_path).as_posix(): file.read_text() for file in tmp_path.glob("*/*")}
     assert set(files) == {
         "training/profile.txt",
+        "training/report.html",
+        "training/trace.json",
         "training/schedule.txt",
         "inference/schedule.txt",
         "_._a/schedule.txt",

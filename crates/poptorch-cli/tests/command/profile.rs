@@ -142,7 +142,9 @@ fn wrong_calls_name_the_cure() {
     for (line, wanted) in [
         ("linear.onnx --device cpu", "poptorch bench"),
         ("linear.onnx --option device=cpu", "poptorch bench"),
-        ("linear.onnx --html report.html", "--html is not yet available"),
+        ("linear.onnx --html linear.onnx", "--html would overwrite `linear.onnx`"),
+        ("linear.onnx --html out --trace out", "--trace would overwrite `out`"),
+        ("linear.onnx --input x.npy --dot x.npy", "--dot would overwrite `x.npy`"),
         ("linear.onnx --accumulate 2", "add --optimizer"),
         ("linear.onnx --ipu-version ipu3", "ipu21"),
         ("linear.onnx --tiles 0", "tiles"),

@@ -1,8 +1,10 @@
 //! The records that a profile is made of.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use poptorch_program::VariableId;
+use poptorch_program::ipu::Lane;
 use poptorch_tensor::TensorType;
 
 use super::MemoryKind;
@@ -99,6 +101,52 @@ pub struct StageCost {
     pub cycles: u64,
 }
 
+/// A routine's place in time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoutineCost {
+    /// What reports call it.
+    pub name: String,
+    /// The IPU that it keeps busy, if it is a stage of a pipeline.
+    pub ipu: Option<usize>,
+    /// Its steps, among the profile's [moments](super::Profile::moments).
+    pub moments: Range<usize>,
+    /// The steps of one run that take time.
+    pub spans: Vec<Span>,
+    /// All its runs, in order.
+    pub runs: Vec<Runs>,
+}
+
+/// A step within one run of its routine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// Which of the profile's [moments](super::Profile::moments) it is.
+    pub moment: usize,
+    /// The tiles that it keeps busy.
+    pub lane: Lane,
+    /// The cycles from the start of the run to its own.
+    pub start: u64,
+    /// Its cost, with that of the steps inside it.
+    pub cost: Cost,
+}
+
+/// Runs of a routine that start at even intervals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Runs {
+    /// The routine's runs before these, which is the number of the first one's micro-batch.
+    pub first: u64,
+    /// How many they are.
+    pub count: u64,
+    /// The cycle at which the first starts.
+    pub start: u64,
+    /// The cycles from one start to the next.
+    pub period: u64,
+    /// The cycles that each lasts. The rest of the period goes to other stages, or to waiting for them.
+    pub cycles: u64,
+}
+
 /// One step of the program, and the memory in use while it runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -141,6 +189,8 @@ pub struct TensorMemory {
     pub ty: TensorType,
     /// What it counts as.
     pub kind: MemoryKind,
+    /// The [moment](super::Profile::moments) at which its life begins, unless it is always alive.
+    pub birth: Option<usize>,
     /// Its size.
     pub bytes: u64,
     /// The number of tiles that keep any of it.

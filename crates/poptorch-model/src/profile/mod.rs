@@ -23,7 +23,7 @@ mod walk;
 use poptorch_program::ipu::{IpuTarget, TileProgram};
 
 pub use advice::Advice;
-pub use figures::{Cost, Moment, OpCost, PipelineCost, StageCost, TensorMemory};
+pub use figures::{Cost, Moment, OpCost, PipelineCost, RoutineCost, Runs, Span, StageCost, TensorMemory};
 pub use memory::{Memory, MemoryKind};
 
 /// The memory and the cycles of a [`TileProgram`]. It prints as a report.
@@ -35,6 +35,7 @@ pub struct Profile {
     target: IpuTarget,
     cost: Cost,
     pipeline: Option<PipelineCost>,
+    routines: Vec<RoutineCost>,
     off_chip_memory: u64,
     moments: Vec<Moment>,
     ops: Vec<OpCost>,
@@ -83,6 +84,11 @@ impl Profile {
     /// Its pipeline, if it has one.
     pub fn pipeline(&self) -> Option<&PipelineCost> {
         self.pipeline.as_ref()
+    }
+
+    /// The timeline: when each routine runs, and when each of its steps does within a run.
+    pub fn routines(&self) -> &[RoutineCost] {
+        &self.routines
     }
 
     /// The bytes of the variables that are off chip.

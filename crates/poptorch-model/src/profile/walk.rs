@@ -21,16 +21,17 @@ pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
     let mut walk = Walk::new(program, &lifetimes);
     let runs_of = |routine: usize| runs.get(if routine < program.stages().len() { 0 } else { routine });
     let timed = program.routines().iter().enumerate().map(|(number, routine)| {
-        let (runs, mut timeline) = (runs_of(number).map_or(0, |&runs| runs as u64), Timeline::new(target.ipus));
+        let runs = runs_of(number).map_or(0, |&runs| runs as u64);
+        let mut timeline = Timeline::new(target.ipus, walk.moments.len());
         for step in &routine.steps {
             let (first, mut cost) = (walk.moments.len(), Cost::default());
             walk.steps(std::slice::from_ref(step), runs, Code::Own);
             walk.moments[first..].iter().for_each(|moment| cost.add(&moment.cost, moment.runs / runs.max(1)));
-            timeline.add(step, &cost);
+            timeline.add(step, first..walk.moments.len(), &cost);
         }
         (timeline, runs)
     });
-    let (time, pipeline) = timeline::total(program, &timed.collect::<Vec<_>>());
+    let (time, pipeline, routines) = timeline::total(program, timed.collect());
     let Walk { ledger, moments, mut shares, .. } = walk;
 
     let fullest = ledger.finish();
@@ -47,6 +48,7 @@ pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
             name: variable.name.clone(),
             ty: variable.ty.clone(),
             kind: MemoryKind::of(variable, lifetime),
+            birth: if let Lifetime::During(span) = lifetime { Some(*span.start()) } else { None },
             bytes: shares.iter().map(|&(_, bytes)| bytes).sum(),
             tiles: shares.len(),
             max_tile_bytes: shares.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0),
@@ -64,6 +66,7 @@ pub(super) fn profile(program: &TileProgram, runs: &[usize]) -> Profile {
         target: target.clone(),
         cost: cost.in_time(&time),
         pipeline,
+        routines,
         off_chip_memory: off_chip.fold(0, u64::saturating_add),
         ops,
         tensors,

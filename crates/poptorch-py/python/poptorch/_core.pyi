@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -66,6 +67,7 @@ class Session:
         anchors: Sequence[tuple[str, str, tuple[str, int] | None]],
         executable: str | None,
         group: object | None,
+        profile_dir: Path | None = None,
     ) -> None: ...
     def join_ranks(self, facts: Sequence[tuple[str, str]]) -> None: ...
     def run(self, inputs: tuple[object, ...]) -> list[torch.Tensor] | None: ...

@@ -5,6 +5,7 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,7 @@ class Program:
                 anchors,
                 executable,
                 recipe.group,
+                _profile_folder(recipe),
             )
         #: The weights and buffers that a run changes.
         self.changed_state = found.changed_state
@@ -116,21 +118,20 @@ class Program:
     def _write_reports(self, recipe: Recipe) -> None:
         if path := _environment.export_file():
             self.session.export(str(path))
-        if folder := recipe.options._profile_dir:
-            model_name = recipe.options.model_name or ("inference" if recipe.trained is None else "training")
-            # A name such as "/models/bert" or ".." must not lead out of the folder.
-            folder /= re.sub(r"^\.|[^\w.-]", "_", model_name)
-            reports = {"schedule.txt": self.session.schedule(self._blanks())}
-            try:
-                reports |= {"profile.txt": profile[1]} if (profile := self.session.ipu_profile()) else {}
-            except Error as problem:
-                logger.warning("no profile of the tiles is written: %s", problem)
+        if folder := _profile_folder(recipe):
+            schedule = self.session.schedule(self._blanks())
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                for name, text in reports.items():
-                    (folder / name).write_text(text, encoding="utf-8")
+                (folder / "schedule.txt").write_text(schedule, encoding="utf-8")
             except OSError as problem:
                 raise Error(f"cannot write the profile: {problem}; give `enableProfiling` another folder") from None
+
+
+def _profile_folder(recipe: Recipe) -> Path | None:
+    folder = recipe.options._profile_dir
+    model_name = recipe.options.model_name or ("inference" if recipe.trained is None else "training")
+    # A name such as "/models/bert" or ".." must not lead out of the folder.
+    return folder / re.sub(r"^\.|[^\w.-]", "_", model_name) if folder else None
 
 
 @contextmanager
