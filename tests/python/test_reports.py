@@ -264,6 +264,7 @@ def test_names_stay_text(poptorch, browser, tmp_path, command):
     assert len(browser.texts("script")) == 3 and not browser.texts("img")
     assert {*HOSTILE[:3], r"bell\u{7}line\nfeed\u{2028}turn\u{202e}"} <= set(column(browser, "ops", "Layer"))
     assert set(HOSTILE) <= {it["name"] for slices in threads_of(tmp_path / "trace.json").values() for it in slices}
+    assert '\\\\"' not in (tmp_path / "trace.json").read_text(), "Perfetto misreads a string that ends so"
 
     statement = r'  \w+ -> \w+;|  \w+ \[(?:shape=box, )?label="((?:[^"\\\x00-\x1f]|\\[\\"n])*)"\];'
     found = [re.fullmatch(statement, line) for line in (tmp_path / "graph.dot").read_text().split("\n")[1:-2]]
@@ -291,6 +292,6 @@ def test_50_000_ops_make_a_small_and_quick_page(poptorch, browser, tmp_path):
     browser.evaluate("document.querySelector('[aria-label=\"Search ops\"]').focus()")
     browser.type("/layer.4999")
     assert column(browser, "ops", "Layer") == [*names[:49_989:-1], names[4999]]
-    # A tenth of this is usual. The rest is for a busy machine.
+    # Most of this is room for a busy machine.
     assert time.monotonic() - start < 20
     assert browser.evaluate("document.querySelectorAll('*').length") < 2000

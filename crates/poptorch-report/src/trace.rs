@@ -19,7 +19,7 @@ const MOST_RUNS: usize = 100_000;
 /// The thread of an IPU's runs. Each of its tracks has two more: one of ops, and one of what they spend time on.
 const RUNS_THREAD: usize = 1;
 
-/// A timeline that Perfetto and `chrome://tracing` open. It prints as JSON.
+/// A timeline that Perfetto opens. It prints as JSON.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Trace {
@@ -108,7 +108,8 @@ impl Trace {
         let event = json!({
             "ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args,
         });
-        self.events.push(event.to_string());
+        // Perfetto takes the quote after an escaped backslash for an escaped quote, and then refuses the whole file.
+        self.events.push(event.to_string().replace(r"\\", r"\u005c"));
     }
 
     fn name(&mut self, what: &str, [pid, tid]: [usize; 2], name: &str) {

@@ -7,7 +7,7 @@ const NATURAL = new Intl.Collator("en", { numeric: true });
  * searched, and has a `style`. The rows come sorted by the column that is `sorted`, downwards. `total` describes the
  * rows that a search finds.
  */
-function table({ label, columns, rows, pageSize = 15, total }) {
+function table({ label, columns, rows, pageSize = 15, total, sorts = true }) {
   let [ordered, found, page, texts] = [rows, rows, 0, null];
   const styleOf = (column) => column.style ?? (column.format ? "number" : "name");
   const body = element("tbody", {});
@@ -24,7 +24,7 @@ function table({ label, columns, rows, pageSize = 15, total }) {
     return element(
       "th",
       { scope: "col", class: styleOf(column), ...order },
-      button(column.title, () => sort(at)),
+      sorts ? button(column.title, () => sort(at)) : column.title,
     );
   });
 
@@ -81,7 +81,7 @@ function table({ label, columns, rows, pageSize = 15, total }) {
   return element("div", {}, tools, element("div", { class: "scroller" }, grid));
 }
 
-/** The section of a table that the page's maker added. */
+/** The section of a table that the page's maker added. As text, figures with units would sort wrongly. */
 function textTable({ title, note: text, headings, rows }) {
   const column = (name, at) => {
     const value = (row) => row[at] ?? "";
@@ -90,6 +90,6 @@ function textTable({ title, note: text, headings, rows }) {
   return section(
     title,
     text && note(text),
-    rows.length > 0 && table({ label: title, columns: headings.map(column), rows }),
+    rows.length > 0 && table({ label: title, columns: headings.map(column), rows, sorts: false }),
   );
 }

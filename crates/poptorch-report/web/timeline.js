@@ -225,5 +225,8 @@ function timeline(figures, tracks) {
     button("Zoom out", zooming(0.5)),
     button("Show all", zooming(1 / total)),
   ];
-  return [controls(legend([...used.reverse(), [figures.microBatches ? "idle (bubble)" : "idle", "faint"]]), buttons), node];
+  return [
+    controls(legend([...used.reverse(), [figures.microBatches ? "idle (bubble)" : "idle", "faint"]]), buttons),
+    node,
+  ];
 }
