@@ -42,6 +42,8 @@ pub(crate) enum Command {
     Inspect(ModelArgs),
     /// Estimate memory and cycles on an IPU: of a weight update if --optimizer is given, else of an inference
     Profile(ProfileArgs),
+    /// Find the fewest IPUs that hold a model and the fastest plan on those, or a plan within the CPU's --max-memory
+    Fit(FitArgs),
     /// Write a model for inference, with other weights or fixed shapes, or write its weights alone
     Export(ExportArgs),
     /// List the devices, and which IPUs are in use
@@ -114,6 +116,9 @@ pub(crate) struct TrainArgs {
     /// Train f16 and bf16 tensors in their own types [default: in f32, rounded when they are saved]
     #[arg(long)]
     pub(crate) keep_half: bool,
+    /// Recompute activations and cut the batches as needed for the whole process to take no more than this, such as 2G
+    #[arg(long, value_name = "SIZE", value_parser = crate::budget::size)]
+    pub(crate) max_memory: Option<u64>,
     /// Write one line of JSON for each weight update
     #[arg(long, value_name = "FILE")]
     pub(crate) log: Option<PathBuf>,
@@ -181,6 +186,21 @@ pub(crate) struct ProfileArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct FitArgs {
+    /// Write the plan as a file for --options
+    #[arg(long, value_name = "FILE")]
+    pub(crate) save_options: Option<PathBuf>,
+    /// Plan for the CPU, on which the whole process is to take no more than this, such as 2G
+    #[arg(long, value_name = "SIZE", value_parser = crate::budget::size, conflicts_with_all = ["ipus", "tiles", "ipu_version", "synthetic_data"])]
+    pub(crate) max_memory: Option<u64>,
+    /// Stop improving a plan that fits after this long
+    #[arg(long, default_value_t = 40.0, value_parser = seconds, allow_negative_numbers = true)]
+    pub(crate) seconds: f64,
+    #[command(flatten)]
+    pub(crate) profile: ProfileArgs,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub(crate) struct ModelArgs {
     /// An ONNX file
@@ -217,7 +237,7 @@ pub(crate) struct TrainingArgs {
     pub(crate) loss: Option<Loss>,
     /// Batches whose gradients go into one weight update [default: 1]
     #[arg(long, value_name = "N")]
-    accumulate: Option<NonZeroUsize>,
+    pub(crate) accumulate: Option<NonZeroUsize>,
     /// Leave alone the weights whose names match. * stands for any text, and ? for one character
     #[arg(long, value_name = "GLOB")]
     pub(crate) freeze: Vec<String>,
@@ -228,7 +248,7 @@ pub(crate) struct TrainingArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Session")]
 pub(crate) struct SessionArgs {
-    /// Where the model runs [default: cpu; ipu-model for profile]
+    /// Where the model runs [default: cpu; ipu-model for profile and fit]
     #[arg(long, value_parser = ["cpu", "ipu-model", "sim", "offline-ipu", "ipu"])]
     device: Option<String>,
     /// The kind of IPU: ipu1, ipu2, ipu21, bow, or ipu:FILE for a description of one [default: ipu2]

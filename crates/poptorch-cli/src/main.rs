@@ -9,15 +9,18 @@
 
 mod args;
 mod bench;
+mod budget;
 mod demo;
 mod destinations;
 mod devices;
 mod export;
+mod fit;
 mod inputs;
 mod inspect;
 mod logging;
 mod loss_log;
 mod made_up;
+mod micro_batches;
 mod model;
 mod obstacles;
 mod optimizer;
@@ -32,7 +35,6 @@ mod report;
 mod report_files;
 mod run;
 mod train;
-mod unavailable;
 mod unbatched;
 mod weights;
 mod workload;
@@ -41,13 +43,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::Parser;
 
 use crate::args::{Cli, Command, WrongCall};
 use crate::ranks::Ranks;
 use crate::report::Format;
 
 fn main() -> ExitCode {
-    let (cli, mut rank) = (unavailable::parse(), None);
+    let (cli, mut rank) = (Cli::parse(), None);
     let outcome = Ranks::start(matches!(cli.command, Command::Train(_))).and_then(|ranks| {
         rank = ranks.rank();
         execute(cli, &ranks).map(|()| ranks.finish())
@@ -74,6 +77,7 @@ fn execute(cli: Cli, ranks: &Ranks) -> Result<()> {
         Command::Bench(args) => bench::bench(&args),
         Command::Inspect(args) => inspect::inspect(&args),
         Command::Profile(args) => profile::profile(&args),
+        Command::Fit(args) => fit::fit(&args),
         Command::Export(args) => export::export(&args),
         Command::Devices => devices::list(),
         Command::Options { key } => options::list(key.as_deref()),

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use poptorch_compiler::{DeviceKind, Mode, Optimizer, Options, Session, StepIo};
 use poptorch_device::Description;
+use poptorch_fit::Found;
 use poptorch_model::{Cost, Counts, Memory, Profile, TensorMemory};
 use poptorch_options::SyntheticData;
 use poptorch_report::{Page, Trace};
@@ -34,8 +35,13 @@ pub(crate) struct Profiled {
 }
 
 pub(crate) fn profile(args: &ProfileArgs) -> Result<Report> {
+    let trains = workload::optimizer(&args.training)?.is_some();
+    with_options(args, options(args, if trains { Purpose::TimeTraining } else { Purpose::TimeInference })?, None)
+}
+
+/// The report under `options`, which are those of the plan that was `found`, if one was.
+pub(crate) fn with_options(args: &ProfileArgs, options: Options, found: Option<&Found>) -> Result<Report> {
     let optimizer = workload::optimizer(&args.training)?;
-    let options = options(args, if optimizer.is_some() { Purpose::TimeTraining } else { Purpose::TimeInference })?;
     let is_simulated = options.device() == Some(DeviceKind::Sim);
     let workload = Workload::open(&args.model, &args.training, options)?;
     args.files.check(&args.model, &workload.data_files())?;
@@ -51,14 +57,15 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<Report> {
     Ok(profiled.report())
 }
 
-fn options(args: &ProfileArgs, purpose: Purpose) -> Result<Options> {
+pub(crate) fn options(args: &ProfileArgs, purpose: Purpose) -> Result<Options> {
     let mut options = args.session.training_options(purpose, &args.training)?;
     if args.synthetic_data && options.synthetic_data() == SyntheticData::Off {
         options = options.with_synthetic_data(SyntheticData::Zeros);
     }
     match options.device() {
         Some(DeviceKind::Cpu) => Err(wrong_call(
-            "`profile` models an IPU; use --device ipu-model or sim, or time the CPU with `poptorch bench --per-op`",
+            "`profile` and `fit` model an IPU; use --device ipu-model or sim. For the CPU, there are \
+             `poptorch bench --per-op` and `poptorch fit --max-memory`",
         )),
         Some(_) => Ok(options),
         None => Ok(options.with_device(DeviceKind::IpuModel)),

@@ -2,6 +2,7 @@
 
 use anyhow::{Error, Result};
 use poptorch_compiler::{DeviceError, EngineError, Error as SessionError, OptimizerError, RankError};
+use poptorch_fit::FitError;
 use poptorch_options::{Options, OutputMode, SyntheticData};
 use poptorch_train::TrainError;
 
@@ -68,11 +69,15 @@ pub(crate) fn batches_per_step(options: &Options) -> usize {
 /// Whether a library refused a flag or an option, rather than the model or the data.
 pub(crate) fn blames_settings(error: &Error) -> bool {
     let session_error = match error.downcast_ref() {
+        _ if matches!(error.downcast_ref(), Some(FitError::NoTiles | FitError::BudgetOnTiles { .. })) => return true,
         Some(TrainError::Schedule { .. } | TrainError::SessionOnly { .. } | TrainError::ShortGroup { .. }) => {
             return true;
         }
         Some(TrainError::Compiler(error)) => Some(&**error),
-        _ => error.downcast_ref(),
+        _ => match error.downcast_ref() {
+            Some(FitError::Compiler(error)) => Some(error),
+            _ => error.downcast_ref(),
+        },
     };
     match session_error {
         Some(SessionError::Optimizer(error)) => !matches!(error, OptimizerError::Graph(_)),

@@ -21,6 +21,7 @@ use crate::unbatched;
 pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let (start, options) = (Instant::now(), args.session.options(Purpose::Run)?);
     let mut model = Model::open(&args.model, poptorch_onnx::OnnxModel::graph)?;
+    let options = crate::micro_batches::cut(&mut model, options, None)?;
     let mut given = Given::read(&model, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
     let used = given.paths.iter().chain([&args.model.path]).chain(&args.model.weights);

@@ -12,6 +12,7 @@ use poptorch_report::{Curves, Page};
 use poptorch_train::{Checkpoints, Event, Length, Loss, RowOrder, TrainError, Trainer, Training};
 
 use crate::args::{TrainArgs, TrainingArgs, wrong_call};
+use crate::budget::Budget;
 use crate::destinations;
 use crate::inputs::Given;
 use crate::loss_log::LossLog;
@@ -24,6 +25,7 @@ use crate::replica_groups::{Grouped, path_of};
 use crate::report::{Format, Report};
 use crate::report_files::title;
 use crate::weights::{is_safetensors, warn_of_absent};
+use crate::workload::TRAINING_ROWS;
 
 pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<Report> {
     let start = Instant::now();
@@ -31,7 +33,7 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
         Some(steps) => Length::Steps(steps.get()),
         None => Length::Epochs(args.epochs.map_or(1, |epochs| epochs.get())),
     };
-    let (model, grouped, mut trainer) = prepare(args, length, ranks)?;
+    let (model, grouped, budget, mut trainer) = prepare(args, length, ranks)?;
     let resumed = trainer.resumed_from();
     if let Some(done) = resumed.map(|step| step.number).filter(|&done| done > trainer.steps_in(length)) {
         return Err(wrong_call(format!(
@@ -90,6 +92,7 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
             format!("{replicas} in each of {ranks} {}", if ranks == 1 { "process" } else { "processes" }),
         );
     }
+    budget.iter().for_each(|budget| budget.add_to(&mut report));
     if let Some(step) = resumed {
         report.key("resumed_from", step.number).row("resumed", format!("after step {}", step.number));
     }
@@ -129,7 +132,7 @@ fn page(args: &TrainArgs, trainer: &Trainer, curves: &Curves, failure: Option<&T
 }
 
 /// Does everything that can fail before the first step.
-fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Grouped, Trainer)> {
+fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Grouped, Option<Budget>, Trainer)> {
     let optimizer = args.training.optimizer.optimizer()?;
     let options = args.session.training_options(Purpose::Train, &args.training)?;
     let schedule = args.schedule.schedule(length, optimizer.learning_rate())?;
@@ -139,6 +142,7 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
     }
     let import = if args.keep_half { OnnxModel::graph_for_training } else { OnnxModel::graph_for_training_in_f32 };
     let mut model = Model::open(&args.model, import)?;
+    let options = crate::micro_batches::cut(&mut model, options, Some(&args.training))?;
     model.freeze(&args.training.freeze)?;
     let mut given = Given::read(&model, &args.model.inputs, args.training.labels.as_deref())?;
     if is_own_loss {
@@ -153,8 +157,9 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
 
     model.warn_of_training();
     let order = if args.no_shuffle { RowOrder::Stored } else { RowOrder::Shuffled };
+    let rows = model.batch_size().unwrap_or(TRAINING_ROWS);
     let mut training = Training::new(std::mem::take(&mut model.graph), given.dataset()?);
-    training = training.optimizer(optimizer).options(options).order(order).seed(args.seed);
+    training = training.optimizer(optimizer).options(options.clone()).order(order).seed(args.seed);
     training = grouped.apply(ranks.collectives.iter().cloned().fold(training, Training::collectives));
     if let Some(path) = &args.checkpoint {
         let period = args.checkpoint_every.map_or(Length::Epochs(1), |steps| Length::Steps(steps.get()));
@@ -176,6 +181,13 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
     if let Some(fraction) = args.validate {
         training = training.hold_back(fraction);
     }
+    let search =
+        |limit| Budget::search(crate::fit::of_training(training.clone(), rows, options, &given)?, limit, &given);
+    let budget = args.max_memory.map(search).transpose()?;
+    if let Some(budget) = &budget {
+        budget.refusal().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
+        training = training.options(budget.plan.options.clone()).batch_size(budget.plan.rows);
+    }
     let trainer = training.prepare().map_err(|error| {
         let misfits = matches!(error, TrainError::UnsuitableLoss { .. } | TrainError::Labels(_));
         let is_open = misfits && args.model.exported_batch.is_none();
@@ -187,7 +199,7 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
             None => blame(error, &given),
         }
     })?;
-    Ok((model, grouped, trainer))
+    Ok((model, grouped, budget, trainer))
 }
 
 /// Checks that each file can be written, and would destroy neither a source nor another result.

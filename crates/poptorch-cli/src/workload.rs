@@ -1,7 +1,7 @@
 //! The step that `bench` and `profile` look at, with made-up data for whatever is not given.
 
 use anyhow::{Result, ensure};
-use poptorch_compiler::{Compiler, Optimizer, Options, Session};
+use poptorch_compiler::{Compiler, Graph, Optimizer, Options, Session};
 use poptorch_data::Dataset;
 use poptorch_options::SyntheticData;
 use poptorch_tensor::{Shape, Tensor, TensorType};
@@ -15,7 +15,7 @@ use crate::purpose::batches_per_step;
 use crate::train::feed_labels;
 
 /// The rows in a training batch when nothing else says.
-const TRAINING_ROWS: usize = 32;
+pub(crate) const TRAINING_ROWS: usize = 32;
 /// Enough given labels to tell which loss suits them.
 const SAMPLE_ROWS: usize = 64;
 
@@ -61,7 +61,9 @@ pub(crate) fn optimizer(args: &TrainingArgs) -> Result<Option<Optimizer>> {
 
 impl Workload {
     pub(crate) fn open(args: &ModelArgs, training: &TrainingArgs, options: Options) -> Result<Self> {
-        let model = Model::open(args, poptorch_onnx::OnnxModel::graph)?;
+        let mut model = Model::open(args, poptorch_onnx::OnnxModel::graph)?;
+        let trains = Some(training).filter(|training| training.optimizer.name.is_some());
+        let options = crate::micro_batches::cut(&mut model, options, trains)?;
         let given = Given::read(&model, &args.inputs, training.labels.as_deref())?;
         if options.synthetic_data() != SyntheticData::Off && !given.paths.is_empty() {
             tracing::warn!(
@@ -90,13 +92,22 @@ impl Workload {
         Ok(InferenceInputs { batch, batches: batches_per_step(options) })
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
+    }
+
     pub(crate) fn inference_session(self, inputs: &InferenceInputs) -> Result<Session> {
+        let options = self.options.clone();
+        Ok(Compiler::new(self.inference_graph(inputs)?.0).options(options).build()?)
+    }
+
+    /// The model as it takes `inputs`, and the data that was given.
+    pub(crate) fn inference_graph(self, inputs: &InferenceInputs) -> Result<(Graph, Given)> {
         let (rows, mut graph) = (self.inference_rows(), self.model.graph);
         if poptorch_train::fixed_batch_size(&graph).zip(rows).is_some_and(|(fixed, rows)| fixed != rows) {
-            let types: Vec<_> = inputs.batch.iter().map(|(name, ty, _)| (name.as_str(), ty.clone())).collect();
-            graph = open_batch(&graph, &types)?;
+            graph = open_batch(&graph, &inputs.batch_types())?;
         }
-        Ok(Compiler::new(graph).options(self.options).build()?)
+        Ok((graph, self.given))
     }
 
     /// The rows of a batch, if the given data has another number.
@@ -193,6 +204,10 @@ impl Workload {
 impl InferenceInputs {
     pub(crate) fn batch_size(&self) -> usize {
         self.batch.iter().find_map(|(_, ty, _)| ty.shape.first().copied()).unwrap_or(1)
+    }
+
+    pub(crate) fn batch_types(&self) -> Vec<(&str, TensorType)> {
+        self.batch.iter().map(|(name, ty, _)| (name.as_str(), ty.clone())).collect()
     }
 
     /// The types of a whole step.

@@ -61,6 +61,10 @@ impl Compilations {
     ) -> Result<T, Error> {
         let (start, name) = (Instant::now(), program_name(&self.options, task.mode));
         let _span = tracing::info_span!("compile", name, mode = ?task.mode, inputs = ?types).entered();
+        if let Some(most) = self.options.micro_batch_size().filter(|_| specialised.is_none()) {
+            let rows = task.chunk_types(&types)?.iter().find_map(|(_, ty)| ty.shape.first().copied());
+            rows.filter(|&rows| rows > most).map_or(Ok(()), |rows| Err(Error::LargeMicroBatch { rows, most }))?;
+        }
         let diagnostics = Arc::new(Diagnostics::new(&self.options, task.mode, self.begun.fetch_add(1, Relaxed)));
         diagnostics.begin(&task.graph);
         let graphs = self.graphs(task, &types, specialised, &diagnostics)?;

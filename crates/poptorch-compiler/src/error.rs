@@ -68,6 +68,8 @@ pub enum Error {
     DoesNotFit { reason: String },
     #[error("the CPU has no tiles to account for; set the option `device` to `ipu-model`")]
     NoTiles,
+    #[error("a micro-batch has {rows} rows, but `micro_batch_size` is {most}; give fewer rows, or unset the option")]
+    LargeMicroBatch { rows: usize, most: usize },
     #[error(
         "`{key}` is {micro_batches}, but must be greater than or equal to the number of pipeline stages, which is \
          {stages}{}; raise it, or set `execution_mode` to Sharded",

@@ -84,7 +84,7 @@ pub use poptorch_options::{
 };
 pub use poptorch_options::{ExecutionMode, Liveness, Overlap, Recomputation, UpdateSchedule, VirtualGraphMode};
 pub use poptorch_opx::LowerError;
-pub use poptorch_passes::{PassError, PlacementError};
+pub use poptorch_passes::{Layer, PassError, PlacementError};
 pub use poptorch_primitive::Fault;
 pub use poptorch_program::ipu::TileProgram;
 pub use poptorch_tensor::{

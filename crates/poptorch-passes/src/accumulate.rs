@@ -6,6 +6,7 @@ use poptorch_primitive::Term;
 use poptorch_tensor::{DType, TensorType};
 
 use crate::PassError;
+use crate::autodiff::terms;
 
 const ACCUMULATOR: &str = "Accum___";
 /// The number of micro-batches that a running mean holds.
@@ -48,24 +49,32 @@ impl Accumulation {
             let dtype = optimizer.accumulator_type(weight.ty.dtype);
             let working = if [dtype, weight.ty.dtype].contains(&DType::F64) { DType::F64 } else { DType::F32 };
             let ty = TensorType::new(dtype, &weight.ty.shape);
-            let accumulator = State::zeros(format!("{ACCUMULATOR}{}", weight.name), Role::Optimizer, ty);
             let [so_far, part, weighting] = [0, 1, 2].map(|arg| Term::arg(arg).cast(working));
-
             micro_batch.set_label(Some(&weight.name));
-            let state = micro_batch.state(accumulator.clone())?;
-            let (operands, next) = match share {
-                Some(share) => {
-                    // Rounded once, so that the map over the weight stays on the vector path.
-                    let share = micro_batch.map(&[share], &[Term::arg(0).cast(working)])?[0];
-                    (vec![state, gradient, share], (1.0 - weighting.clone()) * &so_far + weighting * part)
-                }
-                None => (vec![state, gradient], &so_far + part),
-            };
-            let next = micro_batch.map(&operands, &[next.cast(dtype)])?[0];
-            micro_batch.update(state, next)?;
-
             update.set_label(Some(&weight.name));
-            let mut total = emptied(&mut update, accumulator)?;
+
+            let mut sums = Vec::new();
+            for (number, gradient) in parts_by_ipu(micro_batch.graph(), gradient).into_iter().enumerate() {
+                let suffix = if number == 0 { String::new() } else { format!("___part{number}") };
+                let name = format!("{ACCUMULATOR}{}{suffix}", weight.name);
+                let accumulator = State::zeros(name, Role::Optimizer, ty.clone());
+                let state = micro_batch.state(accumulator.clone())?;
+                let (operands, next) = match share {
+                    Some(share) => {
+                        // Rounded once, so that the map over the weight stays on the vector path.
+                        let share = micro_batch.map(&[share], &[Term::arg(0).cast(working)])?[0];
+                        (vec![state, gradient, share], (1.0 - weighting.clone()) * &so_far + weighting.clone() * &part)
+                    }
+                    None => (vec![state, gradient], &so_far + &part),
+                };
+                let next = micro_batch.map(&operands, &[next.cast(dtype)])?[0];
+                micro_batch.update(state, next)?;
+                sums.push(emptied(&mut update, accumulator)?);
+            }
+            let mut total = sums[0];
+            for &other in &sums[1..] {
+                total = update.map(&[total, other], &[(&so_far + &part).cast(dtype)])?[0];
+            }
             if let Self::Mean(micro_batches) = self {
                 let own = if weight.ty.dtype == DType::F64 { DType::F64 } else { DType::F32 };
                 total = update.map(&[total], &[(so_far / micro_batches as f64).cast(own)])?[0];
@@ -76,6 +85,19 @@ impl Accumulation {
         optimizer.update(&mut update, &totals)?;
         Ok(update.finish())
     }
+}
+
+/// The terms of `gradient` that different IPUs make, the earliest stage's first. Each is accumulated where it is made,
+/// or that of a shared weight would wait in a pipeline's stash for all the stages in between.
+fn parts_by_ipu(graph: &Graph, mut gradient: TensorId) -> Vec<TensorId> {
+    let ipu = |tensor: TensorId| graph.node(graph.producer(tensor)).placement().map(|it| it.ipu);
+    let mut parts = Vec::new();
+    while let Some([later, own]) = terms(graph, gradient).filter(|&[later, own]| ipu(later) != ipu(own)) {
+        parts.push(own);
+        gradient = later;
+    }
+    parts.push(gradient);
+    parts
 }
 
 /// Counts the micro-batches, and returns the present one's share in their mean.

@@ -2,7 +2,7 @@
 
 use poptorch_ir::{Graph, NodeKind, Rewriter, Role, TensorId};
 use poptorch_optim::Optimizer;
-use poptorch_primitive::Term;
+use poptorch_primitive::{Expr, Primitive, Term};
 
 use crate::PassError;
 use crate::anchors::replace_outputs;
@@ -62,6 +62,15 @@ pub(crate) fn differentiate(
         return Err(PassError::NothingToTrain);
     }
     Ok((replace_outputs(rewriter.finish()?, &returned)?, trained))
+}
+
+/// What `gradient` adds up, if it is the sum of two of its own type.
+pub(crate) fn terms(graph: &Graph, gradient: TensorId) -> Option<[TensorId; 2]> {
+    let node = graph.node(graph.producer(gradient));
+    let (Primitive::Map(map), &[sum, part]) = (node.primitive()?, node.inputs()) else { return None };
+    let whole = ty(graph, gradient);
+    let addition = Expr::new(&[whole.dtype; 2], &[Term::arg(0) + Term::arg(1)]).ok()?;
+    (map.expr == addition && [sum, part].iter().all(|&term| ty(graph, term) == whole)).then_some([sum, part])
 }
 
 /// For each tensor, whether a path leads to it from a weight or an `anchored` tensor: of floats, of their quantised

@@ -65,4 +65,5 @@ pub use pipeline::Pipeline;
 pub use precision::Precision;
 pub use serialise::{BatchSlices, Serialiser};
 pub use spread::PlacementError;
+pub use spread::layers::Layer;
 pub use watch::Stage;

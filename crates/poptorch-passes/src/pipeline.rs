@@ -21,6 +21,7 @@ use crate::recompute::recompute;
 use crate::reshapes::sink_reshapes;
 use crate::schedule::schedule;
 use crate::spread::Spread;
+use crate::spread::layers::{self, Layer};
 use crate::sums::merge_sums;
 use crate::views::simplify_views;
 use crate::watch::{Stage, Watcher};
@@ -191,6 +192,12 @@ impl Pipeline {
         }
         graph = pass!("remove_dead", remove_dead(&self.precision.for_training(graph)?));
         Ok(pass!("use_batch_statistics", use_batch_statistics(&graph)))
+    }
+
+    /// The layers of `model` for `inputs`, as a placement counts them.
+    pub fn layers(&self, model: &Graph, inputs: &[(&str, TensorType)]) -> Result<Vec<Layer>, PassError> {
+        let graph = Self { spread: None, ..self.clone() }.specialised(model, inputs)?;
+        Ok(layers::list(&graph, self.optimizer.is_some())?)
     }
 
     /// The forward pass of `model` for `inputs`, computing no more than its results need.

@@ -15,6 +15,7 @@ mod calls;
 mod collectives;
 mod devices;
 mod error;
+mod fit;
 mod host;
 mod logging;
 mod openmp;
@@ -34,6 +35,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     builder::register(module)?;
     calls::register(module)?;
     devices::register(module)?;
+    fit::register(module)?;
     logging::register(module)?;
     optimizer::register(module)?;
     options::register(module)?;

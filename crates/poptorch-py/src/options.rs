@@ -42,6 +42,10 @@ impl Options {
         self.0.is_set(key).or_raise()
     }
 
+    fn to_toml(&self) -> String {
+        self.0.to_toml()
+    }
+
     /// Refuses options that contradict each other or cannot be honoured.
     fn check(&self) -> PyResult<()> {
         self.0.check().or_raise()

@@ -148,7 +148,8 @@ impl Training {
         let (mut graph, inputs) = (self.graph, self.inputs);
         graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
-        let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
+        let batch_size =
+            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
         let split = |data: Dataset| match self.held_back {
             Some(fraction) => data.split(fraction, self.seed).map(|(kept, held_back)| (kept, Some(held_back))),
             None => Ok((data, None)),
@@ -171,7 +172,7 @@ impl Training {
         check_lone_row(&graph, &data, batch_size)?;
         let schedule = self.schedule.map(|schedule| (schedule, self.setup.optimizer.clone()));
         let deal = self.setup.deal(batch_size);
-        let mut session = self.setup.session(graph, self.seed, data.rows(), deal)?;
+        let mut session = self.setup.compiler(graph, self.seed, data.rows(), deal)?.build()?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
             for batch in first_and_last(part, batch_size)? {
                 let micro_batches = if mode == Mode::Training { deal.own_batches() } else { deal.input_groups };
@@ -211,10 +212,17 @@ impl Training {
     /// Nothing is compiled, and the data may have fewer rows than a batch. This suits questions about a step, such as
     /// whether it fits on an IPU. What belongs to the loop plays no part: the schedule, the order and held-back rows.
     pub fn into_session(self) -> Result<(Session, Dataset), TrainError> {
+        let (compiler, data) = self.into_compiler()?;
+        Ok((compiler.build()?, data))
+    }
+
+    /// As [`into_session`](Self::into_session), before the session is built.
+    pub fn into_compiler(self) -> Result<(Compiler, Dataset), TrainError> {
         let (mut graph, inputs) = (self.graph, self.inputs);
         graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
-        let batch_size = self.batch_size.or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
+        let batch_size =
+            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
         inputs.batches(batch_size, Order::Sequential).map(drop)?;
         if fixed.is_some_and(|fixed| fixed != batch_size) {
             graph = open_batch(&graph, &batch_types(&inputs, batch_size))?;
@@ -224,7 +232,7 @@ impl Training {
             check_lone_row(&graph, &data, batch_size)?;
         }
         let deal = self.setup.deal(batch_size);
-        Ok((self.setup.session(graph, self.seed, deal.rows(), deal)?, data))
+        Ok((self.setup.compiler(graph, self.seed, deal.rows(), deal)?, data))
     }
 }
 
@@ -237,18 +245,14 @@ impl Setup {
         )
     }
 
-    /// The session for so many `rows` of data.
-    fn session(self, graph: Graph, seed: u64, rows: usize, deal: Deal) -> Result<Session, TrainError> {
+    /// What builds the session for so many `rows` of data.
+    fn compiler(self, graph: Graph, seed: u64, rows: usize, deal: Deal) -> Result<Compiler, TrainError> {
         let has_seed = self.options.is_set("random_seed") == Ok(true);
         let options =
             for_groups(if has_seed { self.options } else { self.options.with_random_seed(seed) }, rows, deal)?;
         let compiler = Compiler::new(graph).optimizer(self.optimizer).options(options);
         let compiler = self.collectives.into_iter().fold(compiler, Compiler::collectives);
-        Ok(self
-            .grouped
-            .into_iter()
-            .fold(compiler, |compiler, (name, groups)| compiler.replica_groups(name, groups))
-            .build()?)
+        Ok(self.grouped.into_iter().fold(compiler, |compiler, (name, groups)| compiler.replica_groups(name, groups)))
     }
 }
 

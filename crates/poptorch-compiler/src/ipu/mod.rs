@@ -15,7 +15,7 @@ pub(crate) use simulation::Simulation;
 use crate::calls::schedule_body;
 use crate::diagnostics::warn;
 use crate::task::{StepGraphs, Task};
-use crate::{Device, DeviceKind, Error, Mode, Options, Session, SyntheticData, TensorType};
+use crate::{Device, DeviceKind, Error, Layer, Mode, Options, Session, SyntheticData, TensorType};
 
 /// How one session's steps are lowered for its IPUs.
 #[derive(Debug)]
@@ -96,16 +96,14 @@ impl Session {
     /// last routine is the update.
     pub fn tile_program(&self, mode: Mode, inputs: &[(&str, TensorType)]) -> Result<TileProgram, Error> {
         let (task, ipu) = (self.task_for(mode)?, self.ipu.as_ref().ok_or(Error::NoTiles)?);
-        task.check_input_names(inputs.iter().map(|(name, _)| *name))?;
-        let types = task.inputs.iter().map(|input| {
-            match (inputs.iter().find(|(name, _)| *name == input.name), input.fixed_type()) {
-                (Some((_, given)), _) => Ok(given.clone()),
-                (None, Some(fixed)) => Ok(task.batching.input_type(&fixed)?),
-                (None, None) => Err(input.missing().into()),
-            }
-        });
-        let types: Vec<_> = types.collect::<Result<_, Error>>()?;
-        self.compilations.with_graphs(task, types, |_, graphs, _| ipu.lower(task, graphs))
+        self.compilations.with_graphs(task, step_types(task, inputs)?, |_, graphs, _| ipu.lower(task, graphs))
+    }
+
+    /// The model's layers, for each of which the option `placement` has an entry. `inputs` are as for
+    /// [`ipu_profile`](Self::ipu_profile).
+    pub fn layers(&self, mode: Mode, inputs: &[(&str, TensorType)]) -> Result<Vec<Layer>, Error> {
+        let task = self.task_for(mode)?;
+        Ok(task.pipeline.layers(&task.graph, &task.chunk_types(&step_types(task, inputs)?)?)?)
     }
 
     /// What the simulator counted during the latest step, over all its micro-batches, or `None` if no step has been
@@ -113,4 +111,17 @@ impl Session {
     pub fn sim_counts(&self) -> Option<Counts> {
         Some(self.programs.entries().last()?.simulation.as_ref()?.counts())
     }
+}
+
+/// The type of each input that `task` reads: as in `inputs`, or else as the model fixes it.
+fn step_types(task: &Task, inputs: &[(&str, TensorType)]) -> Result<Vec<TensorType>, Error> {
+    task.check_input_names(inputs.iter().map(|(name, _)| *name))?;
+    let types = task.inputs.iter().map(|input| {
+        match (inputs.iter().find(|(name, _)| *name == input.name), input.fixed_type()) {
+            (Some((_, given)), _) => Ok(given.clone()),
+            (None, Some(fixed)) => Ok(task.batching.input_type(&fixed)?),
+            (None, None) => Err(input.missing().into()),
+        }
+    });
+    types.collect()
 }

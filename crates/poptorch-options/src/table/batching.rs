@@ -10,6 +10,8 @@ section! { "Batching and replication";
         "The steps that one call runs, each on its own rows of the inputs.";
     "gradient_accumulation" | "accumulationFactor": POSITIVE, Is("1"), Effect,
         "The micro-batches whose gradients go into one update of the weights.";
+    "micro_batch_size": POSITIVE, Auto("any"), Setup,
+        "The rows of a micro-batch that these options are meant for. The command cuts its batches so, and a larger one is refused.";
     "enableGradientAccumulation": Flag,
         Derived("gradient_accumulation > 1", |o| Value::Flag(o.gradient_accumulation() > 1)), Effect,
         "Whether gradients are accumulated. It cannot be false when gradient_accumulation is above 1.";

@@ -65,6 +65,8 @@ fields! {
     "device_iterations" => device_iterations, with_device_iterations: usize;
     /// The micro-batches whose gradients go into one update of the weights.
     "gradient_accumulation" => gradient_accumulation, with_gradient_accumulation: usize;
+    /// The most rows that a micro-batch may have, or `None` for any number.
+    "micro_batch_size" => micro_batch_size, with_micro_batch_size: usize as Option<usize>;
     /// How the gradients of micro-batches are combined.
     "accumulation_and_replication_reduction_type" => reduction, with_reduction: Reduction;
     /// How a mean of gradients is found.

@@ -1,6 +1,9 @@
 //! A model as a list of layers, which is what a placement counts and what a split keeps whole.
 //!
-//! A layer begins at each op that is the first to apply a matrix of weights, a filter or a table to the data.
+//! A layer begins at each op that is the first to apply a matrix of weights, a filter or a table to the data, and
+//! where one is applied again after several other layers, as a language model's head does with its embedding.
+
+use std::collections::HashMap;
 
 use poptorch_ir::{Graph, GraphError, NodeId, NodeKind, TensorId};
 use poptorch_primitive::{Primitive, Product};
@@ -14,11 +17,39 @@ const LEAST_CONSTANT_ELEMENTS: usize = 1024;
 /// The multiply-accumulates of the matrix unit that take as long as one element on the vector unit.
 const ELEMENT_COST: f64 = 16.0;
 /// Those of one tile that take as long as one byte on a link.
-const LINK_BYTE_COST: f64 = 0.7;
+const LINK_BYTE_COST: f64 = 0.15;
 /// Training keeps a gradient and up to two moments beside each weight.
 const COPIES_IN_TRAINING: f64 = 4.0;
+/// The share of a map's results that is kept for the backward pass. The rest is fused away.
+const KEPT_OF_MAPS: f64 = 0.25;
+/// A weight that comes back after so many layers begins one of its own.
+const RETURN_GAP: usize = 3;
 /// The layers that a message names at each end of the list.
 const NAMED: usize = 3;
+
+/// One of a model's layers, with a rough idea of what it asks of an IPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Layer {
+    /// That of the op which begins it, or else of its weights.
+    pub name: String,
+    /// Its work, in a unit that only compares it with the others.
+    pub time: f64,
+    /// Its weights, and in training their state and a micro-batch's activations.
+    pub bytes: f64,
+}
+
+/// The layers of a specialised forward pass.
+pub(crate) fn list(graph: &Graph, trains: bool) -> Result<Vec<Layer>, GraphError> {
+    let layers = Layers::of(graph);
+    let loads = layers.loads(graph, trains, 0)?;
+    Ok(layers
+        .names
+        .into_iter()
+        .zip(loads)
+        .map(|(name, Load { time, bytes, .. })| Layer { name, time, bytes })
+        .collect())
+}
 
 pub(super) struct Layers {
     /// For a source, that of its first reader.
@@ -29,19 +60,20 @@ pub(super) struct Layers {
 impl Layers {
     pub(super) fn of(graph: &Graph) -> Self {
         let needed_at = first_needs(graph);
-        let mut begins = vec![None; needed_at.len()];
+        // The matrix of weights, if any, from which each tensor that does not depend on the data is made.
+        let mut matrices: Vec<Option<TensorId>> = vec![None; graph.tensor_count()];
+        let (mut by_position, mut names, mut last_used) = (Vec::new(), Vec::new(), HashMap::new());
         for (id, node) in graph.nodes() {
-            let (tensor, at) = (node.outputs()[0], needed_at[id.index()]);
-            if at > id.index()
-                && is_weight(graph, tensor)
-                && ty(graph, tensor).shape.iter().filter(|&&it| it > 1).count() > 1
-            {
-                begins[at].get_or_insert(tensor);
+            let mut read = node.inputs().iter().filter_map(|input| matrices[input.index()]);
+            if needed_at[id.index()] > id.index() {
+                let matrix = read.next().or(Some(node.outputs()[0]).filter(|&it| is_matrix_of_weights(graph, it)));
+                node.outputs().iter().for_each(|output| matrices[output.index()] = matrix);
+            } else {
+                let is_new = |it: &TensorId| last_used.get(it).is_none_or(|&then| names.len() >= then + RETURN_GAP);
+                let new = read.clone().find(is_new);
+                names.extend(new.map(|it| node.label().or(graph.name(it)).unwrap_or(node.kind().name()).to_owned()));
+                last_used.extend(read.map(|it| (it, names.len())));
             }
-        }
-        let (mut by_position, mut names) = (Vec::with_capacity(begins.len()), Vec::new());
-        for ((_, node), weight) in graph.nodes().zip(begins) {
-            names.extend(weight.map(|it| node.label().or(graph.name(it)).unwrap_or(node.kind().name()).to_owned()));
             by_position.push(names.len().saturating_sub(1));
         }
         if names.is_empty() {
@@ -104,9 +136,9 @@ impl Layers {
                 Primitive::Reduce(_) => ELEMENT_COST * operand(0).elements() as f64,
                 _ => ELEMENT_COST * elements,
             };
-            // Most of what maps make is fused away, and is not kept for the backward pass.
-            if trains && !matches!(primitive, Primitive::Map(_)) {
-                load.bytes += elements * result.dtype.size() as f64;
+            if trains {
+                let kept = if matches!(primitive, Primitive::Map(_)) { KEPT_OF_MAPS } else { 1.0 };
+                load.bytes += kept * elements * result.dtype.size() as f64;
             }
         }
         Ok(loads)
@@ -126,6 +158,10 @@ pub(super) fn first_needs(graph: &Graph) -> Vec<usize> {
         needs[id.index()] = readers.map(|reader| needs[reader.index()]).min().unwrap_or(id.index());
     }
     needs
+}
+
+fn is_matrix_of_weights(graph: &Graph, tensor: TensorId) -> bool {
+    is_weight(graph, tensor) && ty(graph, tensor).shape.iter().filter(|&&it| it > 1).count() > 1
 }
 
 fn is_weight(graph: &Graph, tensor: TensorId) -> bool {

@@ -3,7 +3,7 @@
 //! Afterwards the stages are numbered from 0 without gaps, each is on one IPU, and none reads from a later one.
 
 mod balance;
-mod layers;
+pub(crate) mod layers;
 
 use poptorch_ir::{Graph, Node, NodeId, NodeKind, Placement};
 use poptorch_options::{ExecutionMode, Options, VirtualGraphMode};

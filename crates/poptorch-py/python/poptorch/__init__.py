@@ -11,6 +11,8 @@ from ._data.loader import DataLoader as DataLoader
 from ._environment import ipuHardwareIsAvailable as ipuHardwareIsAvailable
 from ._environment import ipuHardwareVersion as ipuHardwareVersion
 from ._executor.executor import PoplarExecutor as PoplarExecutor
+from ._executor.fitting import Plan as Plan
+from ._executor.fitting import fit as fit
 from ._executor.hooks import registerPostCompileHook as registerPostCompileHook
 from ._executor.hooks import registerPreCompileHook as registerPreCompileHook
 from ._executor.parsers import ICustomArgParser as ICustomArgParser

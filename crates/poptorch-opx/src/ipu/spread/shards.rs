@@ -116,6 +116,7 @@ impl<'a> Replica<'a> {
             self.shards.insert(tensor, (new, true));
         } else if self.is_update && is_partial(state, self.execution) {
             let weight = &state.name[ACCUMULATOR.len()..];
+            let weight = weight.rsplit_once("___part").map_or(weight, |(weight, _)| weight);
             let is_akin =
                 |other: &State| other.name == weight || other.name.split_once("___").is_some_and(|it| it.1 == weight);
             let has_shards = self.graph.states().any(|(_, other)| is_akin(other) && is_sharded(other, options));
