@@ -29,6 +29,7 @@ pub(crate) struct Cli {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 pub(crate) enum Command {
     /// Train a small convolutional net on the embedded digits, and print its test accuracy
     Demo(DemoArgs),

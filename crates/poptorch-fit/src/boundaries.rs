@@ -22,16 +22,18 @@ pub(crate) fn estimated(layers: &[Layer]) -> Vec<Load> {
 }
 
 /// The estimates, scaled so that each IPU's layers add up to what was found for it under `choice`.
-pub(crate) fn corrected(loads: &[Load], choice: &Choice, figures: &Figures) -> Vec<Load> {
+///
+/// Only a `share` of an IPU's memory is put down to its layers. The rest is returned too, and stays where it is.
+pub(crate) fn corrected(loads: &[Load], choice: &Choice, figures: &Figures, share: f64) -> (Vec<Load>, Vec<f64>) {
     let mut loads = loads.to_vec();
     for (ipu, run) in choice.runs(loads.len()).enumerate() {
         let (time, memory) = loads[run.clone()].iter().fold((0.0, 0.0), |sum, it| (sum.0 + it.time, sum.1 + it.memory));
         for load in &mut loads[run] {
             load.time *= figures.ipu_cycles.get(ipu).map_or(1.0, |&cycles| cycles as f64 / time);
-            load.memory *= figures.ipu_fullness[ipu] / memory;
+            load.memory *= share * figures.ipu_fullness[ipu] / memory;
         }
     }
-    loads
+    (loads, figures.ipu_fullness.iter().map(|fullness| (1.0 - share) * fullness).collect())
 }
 
 /// As many layers on each IPU, the first ones taking any that are left.
@@ -39,19 +41,23 @@ pub(crate) fn even(layers: usize, ipus: usize) -> Vec<usize> {
     (1..ipus).map(|ipu| (ipu * layers).div_ceil(ipus)).collect()
 }
 
-/// The cut whose fullest IPU is least full.
-pub(crate) fn for_memory(loads: &[Load], ipus: usize) -> Vec<usize> {
-    cut(loads, ipus, |_, memory| memory)
+/// The cut whose fullest IPU is least full. Each IPU holds its `fixed` share of a tile whatever its layers.
+pub(crate) fn for_memory(loads: &[Load], fixed: &[f64]) -> Vec<usize> {
+    cut(loads, fixed.len(), |ipu, _, memory| fixed[ipu] + memory)
 }
 
 /// The cut whose slowest IPU is quickest, among those that leave no IPU fuller than `room`, or else the least so.
-pub(crate) fn for_time(loads: &[Load], ipus: usize, room: f64) -> Vec<usize> {
+pub(crate) fn for_time(loads: &[Load], fixed: &[f64], room: f64) -> Vec<usize> {
     let all_time: f64 = loads.iter().map(|load| load.time).sum();
-    cut(loads, ipus, |time, memory| if memory > room { 2.0 + memory } else { time / all_time })
+    let cost = |ipu: usize, time, memory| match fixed[ipu] + memory {
+        fullness if fullness > room => 2.0 + fullness,
+        _ => time / all_time,
+    };
+    cut(loads, fixed.len(), cost)
 }
 
-/// The cut with the least largest `cost` of a run of layers, which must grow with the run's time and memory.
-fn cut(loads: &[Load], ipus: usize, cost: impl Fn(f64, f64) -> f64) -> Vec<usize> {
+/// The cut with the least largest `cost` of an IPU's run of layers, which must grow with the run's time and memory.
+fn cut(loads: &[Load], ipus: usize, cost: impl Fn(usize, f64, f64) -> f64) -> Vec<usize> {
     if loads.len() < ipus {
         return even(loads.len(), ipus);
     }
@@ -62,7 +68,7 @@ fn cut(loads: &[Load], ipus: usize, cost: impl Fn(f64, f64) -> f64) -> Vec<usize
         let (mut time, mut memory) = (0.0, 0.0);
         for start in (ipu - 1..end).rev() {
             (time, memory) = (time + loads[start].time, memory + loads[start].memory);
-            let (own, (largest, squares)) = (cost(time, memory), best[ipu - 1][start].0);
+            let (own, (largest, squares)) = (cost(ipu - 1, time, memory), best[ipu - 1][start].0);
             if own > best[ipu][end].0.0 {
                 break;
             }
@@ -86,7 +92,8 @@ mod tests {
     fn time_is_balanced_as_far_as_memory_allows() {
         let loads =
             [(1.0, 0.6), (1.0, 0.3), (1.0, 0.3), (1.0, 0.1), (4.0, 0.1)].map(|(time, memory)| Load { time, memory });
-        assert_eq!([for_time(&loads, 2, 2.0), for_time(&loads, 2, 1.0), for_memory(&loads, 2)], [[4], [2], [1]]);
+        assert_eq!([2.0, 1.0].map(|room| for_time(&loads, &[0.0; 2], room)), [[4], [2]]);
+        assert_eq!([[0.0, 0.0], [0.0, 1.0]].map(|fixed| for_memory(&loads, &fixed)), [[1], [3]]);
         assert_eq!([even(7, 3), even(6, 3)], [[3, 5], [2, 4]]);
     }
 }

@@ -5,7 +5,8 @@ use poptorch_compiler::{ExecutionMode, LocationField, Options, Recomputation, Te
 /// Each saves more memory than the one before, as a rule, and takes longer.
 pub(crate) const RECOMPUTATIONS: [Recomputation; 3] =
     [Recomputation::None, Recomputation::Pipeline, Recomputation::RecomputeAll];
-pub(crate) const PROPORTIONS: [f64; 5] = [0.6, 0.3, 0.15, 0.05, 0.0];
+/// Below these, the code for the many steps takes more than they save.
+pub(crate) const PROPORTIONS: [f64; 4] = [0.6, 0.3, 0.15, 0.05];
 /// In the order in which they leave the chip: what a step moves least goes first.
 pub(crate) const CLASSES: [(TensorClass, &str); 4] = [
     (TensorClass::Optimizer, "optimizer state"),

@@ -96,9 +96,9 @@ impl Found {
             }));
             let fitting = peers.iter().filter(|(_, plan)| plan.fits()).count();
             reasons.push(format!(
-                "It is the fastest of the {} that fit, among {} plans on as many IPUs.",
-                fitting + 1,
-                peers.len() + 1
+                "Of {} plans on as many IPUs, {} fitted, and none of those is faster.",
+                peers.len() + 1,
+                fitting + 1
             ));
             let too_large = peers.iter().map(|it| &it.1).filter(|plan| plan.seconds < best.seconds);
             reasons.extend(too_large.take(1).map(|plan| {

@@ -4,71 +4,130 @@ use crate::boundaries::{self, Load};
 use crate::choice::{Choice, PROPORTIONS, RECOMPUTATIONS, Space};
 use crate::trials::Trial;
 
+/// How much of an IPU's memory is taken to move with its layers. It depends on the model, so each is tried.
+const SHARES: [f64; 3] = [0.6, 1.0, 0.35];
 /// How full a rebalanced IPU is meant to be at most. Estimates err, so the second is for when the first overshoots.
-const ROOMS: [f64; 2] = [0.99, 0.9];
+const ROOMS: [f64; 2] = [0.99, 0.93];
+const MOST_SLICES: usize = 8;
 
-pub(crate) fn neighbours(space: &Space, loads: &[Load], Trial { choice, plan, figures }: &Trial) -> Vec<Choice> {
-    let size = space.sizes.iter().position(|&rows| rows == choice.rows).unwrap_or(0);
-    let resized = |by: isize| Some(Choice { rows: *space.sizes.get(size.checked_add_signed(by)?)?, ..choice.clone() });
-    let recomputing = |recomputation: usize| Some(Choice { recomputation, ..choice.clone() });
-    let proportioned = |by: isize| {
-        let proportion = choice.proportion.checked_add_signed(by).filter(|&at| at < PROPORTIONS.len())?;
-        Some(Choice { proportion, ..choice.clone() })
-    };
-    let sliced = |slices: Option<usize>| Some(Choice { slices: slices?, ..choice.clone() });
-    let moved_off = |is_off_chip: bool| {
-        (0..choice.is_off_chip.len()).map(move |class| {
-            let mut other = choice.clone();
-            other.is_off_chip[class] = is_off_chip;
-            Some(other)
-        })
-    };
-    let switched = Some(Choice { is_pipelined: !choice.is_pipelined, ..choice.clone() });
-    // A pipeline needs enough micro-batches, so it may take smaller ones too.
-    let pipelined = space.sizes.iter().rev().find_map(|&rows| {
-        space.settle(Choice { rows, is_pipelined: true, ..choice.clone() }).filter(|_| rows <= choice.rows)
-    });
-    let resharded = Some(Choice { shards_optimizer: !choice.shards_optimizer, ..choice.clone() });
+/// A kind of change. The search learns which kinds pay for the model at hand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Move {
+    Rebalance,
+    Relieve,
+    Shift,
+    Rows { more: bool },
+    WholeBatch,
+    Pipeline(bool),
+    Recomputation(usize),
+    Proportion(usize),
+    Slices { more: bool },
+    OffChip(usize, bool),
+    Sharding,
+}
 
-    let (loads, ipus) = (boundaries::corrected(loads, choice, figures), choice.ipus());
-    let cut = |boundaries: Vec<usize>| space.places().then(|| Choice { boundaries, ..choice.clone() });
-    let for_memory = cut(boundaries::for_memory(&loads, ipus));
-    let for_time = ROOMS.map(|room| cut(boundaries::for_time(&loads, ipus, room)).filter(|_| choice.is_pipelined));
-    // The boundaries next to the IPU that is in the way go first.
-    let worst = (0..ipus).max_by(|&a, &b| match figures.ipu_cycles.get(a).filter(|_| plan.fits()) {
-        Some(cycles) => cycles.cmp(&figures.ipu_cycles[b]),
-        None => figures.ipu_fullness[a].total_cmp(&figures.ipu_fullness[b]),
-    });
-    let mut shifts: Vec<_> = (0..ipus - 1).flat_map(|at| [(at, -1, at), (at, 1, at + 1)]).collect();
-    shifts.sort_by_key(|&(.., shrunk)| Some(shrunk) != worst);
-    let shifts: Vec<_> = (shifts.into_iter().filter(|_| space.places()))
-        .map(|(at, by, _)| {
-            let mut other = choice.clone();
-            other.boundaries[at] = other.boundaries[at].checked_add_signed(by)?;
-            Some(other)
-        })
-        .collect();
-    let (relief, other_shifts) = shifts.split_at(shifts.len().min(2));
+type Moves = Vec<(Move, Choice)>;
 
-    let leaner = (choice.recomputation + 1..RECOMPUTATIONS.len()).map(recomputing);
-    let more_slices =
-        sliced((choice.slices + 1..=choice.rows.min(8)).find(|&slices| choice.rows.is_multiple_of(slices)));
-    let smaller: Vec<_> = (moved_off(true).chain([for_memory, resized(-1), proportioned(1)]).chain(leaner))
-        .chain([resharded.clone(), proportioned(2), switched.clone().filter(|_| choice.is_pipelined), more_slices])
-        .collect();
-    let quicker: Vec<_> = (moved_off(false).chain([pipelined]).chain(for_time.clone()).chain([resized(1)]))
-        .chain((0..choice.recomputation).rev().map(recomputing))
-        .chain([proportioned(-1), sliced(Some(1)), resharded])
-        .collect();
+pub(crate) fn neighbours(space: &Space, loads: &[Load], trial: &Trial) -> Moves {
+    let from = Origin { space, loads, trial, choice: &trial.choice };
+    let (relief, shifts) = from.shifts();
+    let (first, second) =
+        if trial.plan.fits() { (from.quicker(), from.smaller()) } else { (from.smaller(), from.quicker()) };
     // Without micro-batches there are no accumulators, which can outweigh all the activations.
-    let whole =
-        space.sizes.contains(&space.batch).then(|| Choice { rows: space.batch, is_pipelined: false, ..choice.clone() });
-    let (first, second) = if plan.fits() { (quicker, smaller) } else { (smaller, quicker) };
-    let all = first
-        .into_iter()
-        .chain(relief.iter().cloned())
-        .chain(second)
-        .chain(other_shifts.iter().cloned())
-        .chain([whole, switched]);
-    all.flatten().filter_map(|choice| space.settle(choice)).collect()
+    let whole = Choice { rows: space.batch, is_pipelined: false, ..trial.choice.clone() };
+    let whole = space.sizes.contains(&space.batch).then_some((Move::WholeBatch, whole));
+    let all = [first, relief, second, shifts].into_iter().flatten().chain(whole);
+    all.filter_map(|(kind, choice)| Some((kind, space.settle(choice)?))).collect()
+}
+
+struct Origin<'a> {
+    space: &'a Space,
+    loads: &'a [Load],
+    trial: &'a Trial,
+    choice: &'a Choice,
+}
+
+impl Origin<'_> {
+    fn smaller(&self) -> Moves {
+        let choice = self.choice;
+        let mut moves = self.off_chip(true);
+        moves.extend(SHARES.iter().flat_map(|&share| self.rebalanced(share, boundaries::for_memory)));
+        moves.extend(self.resized(false));
+        moves.push((Move::Pipeline(false), Choice { is_pipelined: false, ..choice.clone() }));
+        moves.extend((choice.recomputation + 1..RECOMPUTATIONS.len()).map(|mode| self.recomputing(mode)));
+        moves.extend((choice.proportion + 1..PROPORTIONS.len()).take(2).map(|at| self.proportioned(at)));
+        moves.push((Move::Sharding, Choice { shards_optimizer: true, ..choice.clone() }));
+        let slices = (choice.slices + 1..=MOST_SLICES).find(|&slices| choice.rows.is_multiple_of(slices));
+        moves.extend(slices.map(|slices| (Move::Slices { more: true }, Choice { slices, ..choice.clone() })));
+        moves
+    }
+
+    fn quicker(&self) -> Moves {
+        let choice = self.choice;
+        let mut moves = self.off_chip(false);
+        // A pipeline needs enough micro-batches, so it may take smaller ones too.
+        let sizes = self.space.sizes.iter().rev().filter(|&&rows| rows <= choice.rows);
+        let mut pipelined =
+            sizes.filter_map(|&rows| self.space.settle(Choice { rows, is_pipelined: true, ..choice.clone() }));
+        moves.extend(pipelined.next().map(|it| (Move::Pipeline(true), it)));
+        moves.extend(self.resized(true));
+        moves.extend((0..choice.recomputation).rev().map(|mode| self.recomputing(mode)));
+        for (&share, room) in SHARES[..2].iter().zip(ROOMS).filter(|_| choice.is_pipelined) {
+            moves.extend(self.rebalanced(share, |loads, fixed| boundaries::for_time(loads, fixed, room)));
+        }
+        moves.extend((0..choice.proportion).map(|at| self.proportioned(at)));
+        moves.push((Move::Slices { more: false }, Choice { slices: 1, ..choice.clone() }));
+        moves.push((Move::Sharding, Choice { shards_optimizer: false, ..choice.clone() }));
+        moves
+    }
+
+    /// Each boundary moved by one layer: those that relieve the IPU that is in the way, and the others.
+    fn shifts(&self) -> (Moves, Moves) {
+        let Trial { choice, plan, figures } = self.trial;
+        let worst = (0..choice.ipus()).max_by(|&a, &b| match figures.ipu_cycles.get(a).filter(|_| plan.fits()) {
+            Some(cycles) => cycles.cmp(&figures.ipu_cycles[b]),
+            None => figures.ipu_fullness[a].total_cmp(&figures.ipu_fullness[b]),
+        });
+        let ways =
+            (0..choice.ipus() - 1).filter(|_| self.space.places()).flat_map(|at| [(at, -1, at), (at, 1, at + 1)]);
+        let shifted = ways.map(|(at, by, shrunk)| {
+            let mut other = choice.clone();
+            other.boundaries[at] = other.boundaries[at].saturating_add_signed(by);
+            (if Some(shrunk) == worst { Move::Relieve } else { Move::Shift }, other)
+        });
+        shifted.partition(|(kind, _)| *kind == Move::Relieve)
+    }
+
+    fn rebalanced(&self, share: f64, cut: impl Fn(&[Load], &[f64]) -> Vec<usize>) -> Option<(Move, Choice)> {
+        self.space.places().then(|| {
+            let (loads, fixed) = boundaries::corrected(self.loads, self.choice, &self.trial.figures, share);
+            (Move::Rebalance, Choice { boundaries: cut(&loads, &fixed), ..self.choice.clone() })
+        })
+    }
+
+    fn resized(&self, more: bool) -> Option<(Move, Choice)> {
+        let (mut sizes, own) = (self.space.sizes.iter().copied(), self.choice.rows);
+        let rows = if more { sizes.find(|&rows| rows > own) } else { sizes.rfind(|&rows| rows < own) }?;
+        let other = Choice { rows, ..self.choice.clone() };
+        // Too few micro-batches for a pipeline may still do without one.
+        let is_pipelined = other.is_pipelined && self.space.settle(other.clone()).is_some();
+        Some((Move::Rows { more }, Choice { is_pipelined, ..other }))
+    }
+
+    fn recomputing(&self, recomputation: usize) -> (Move, Choice) {
+        (Move::Recomputation(recomputation), Choice { recomputation, ..self.choice.clone() })
+    }
+
+    fn proportioned(&self, proportion: usize) -> (Move, Choice) {
+        (Move::Proportion(proportion), Choice { proportion, ..self.choice.clone() })
+    }
+
+    fn off_chip(&self, is_off_chip: bool) -> Moves {
+        let moved = |class: usize| {
+            let mut other = self.choice.clone();
+            other.is_off_chip[class] = is_off_chip;
+            (Move::OffChip(class, is_off_chip), other)
+        };
+        (0..self.choice.is_off_chip.len()).map(moved).collect()
+    }
 }

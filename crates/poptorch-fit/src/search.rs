@@ -1,5 +1,6 @@
 //! The search on IPUs: for ever more of them, a walk from plan to neighbouring plan, the most promising first.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use poptorch_compiler::{DeviceKind, Options};
@@ -7,7 +8,7 @@ use poptorch_compiler::{DeviceKind, Options};
 use crate::boundaries::{self, Load};
 use crate::choice::{Choice, Space};
 use crate::fit::Watcher;
-use crate::moves::neighbours;
+use crate::moves::{Move, neighbours};
 use crate::trials::{Trial, Trials};
 use crate::{Fit, FitError, Found, Progress};
 
@@ -17,6 +18,12 @@ const WIDTH: usize = 4;
 /// The plans for one number of IPUs, times the steps of a plan's program; and the fewest and most of those plans.
 const EFFORT: usize = 240_000;
 const PLANS: std::ops::RangeInclusive<usize> = 32..=400;
+/// A move has paid if it leaves less than this of what it was to lower.
+const PAYING: f64 = 0.998;
+/// The rounds of improvement that are made even when time is up.
+const LEAST_ROUNDS: usize = 2;
+/// If the IPUs are this full on average under lean settings, no other boundaries will make room.
+const HOPELESS: f64 = 1.15;
 /// A plan that overfills a tile by a tenth is taken to be as promising as one that fits and takes 1.5 times as long.
 const OVERFLOW_PENALTY: f64 = 5.0;
 
@@ -35,7 +42,8 @@ pub(crate) fn search(Fit { steps, options, time_limit, mut watcher }: Fit) -> Re
             false => given_ipus..=given_ipus,
         };
     let loads = boundaries::estimated(&layers);
-    let mut search = Search { space, loads, trials: Trials::new(steps), deadline, watcher: &mut *watcher };
+    let mut search =
+        Search { space, loads, trials: Trials::new(steps), misses: HashMap::new(), deadline, watcher: &mut *watcher };
     let mut ipus = search.fewest(counts.clone())?;
     if ipus.is_none() {
         search.space.allows_off_chip = true;
@@ -67,6 +75,8 @@ struct Search<'a, 'w> {
     space: Space,
     loads: Vec<Load>,
     trials: Trials<'a>,
+    /// How often in a row each kind of move has brought nothing.
+    misses: HashMap<Move, usize>,
     deadline: Option<Instant>,
     watcher: &'w mut Watcher<'a>,
 }
@@ -104,8 +114,12 @@ impl Search<'_, '_> {
     /// Walks until a plan on so many IPUs fits, or none seems likely to.
     fn find_room(&mut self, ipus: usize) -> Result<(), FitError> {
         let start = self.trials.all.len();
-        let lean =
-            Choice { recomputation: 1, proportion: 2, ..self.plain(ipus, boundaries::for_memory(&self.loads, ipus)) };
+        self.misses.remove(&Move::Rebalance);
+        let lean = Choice {
+            recomputation: 1,
+            proportion: 2,
+            ..self.plain(ipus, boundaries::for_memory(&self.loads, &vec![0.0; ipus]))
+        };
         let lean = Choice { is_off_chip: [self.space.allows_off_chip; 4], shards_optimizer: true, ..lean };
         let is_pipelined = self.space.settle(Choice { rows: self.space.sizes[0], ..lean.clone() }).is_some();
         // The model may refuse the smallest micro-batches, as a batch norm does a single row.
@@ -121,13 +135,17 @@ impl Search<'_, '_> {
                 break;
             }
         }
+        // A pipeline is so much faster that the walk prefers one that needs little more.
+        let room = |trial: &Trial| trial.plan.fullness() * if trial.choice.is_pipelined { 0.98 } else { 1.0 };
         let mut earlier = [f64::INFINITY; 2];
         while let Some(best) = self.best_on(ipus).filter(|best| !best.plan.fits()) {
-            // With little effort to spare, it goes on only while the gains of two rounds would close the gap in a few more.
+            // With little effort to spare, it goes on only while the gains of two rounds would close the gap in two more.
             let (fullness, tried, plans) = (best.plan.fullness(), self.trials.all.len() - start, self.plans(ipus));
+            let mean = best.figures.ipu_fullness.iter().sum::<f64>() / ipus as f64;
             let is_hopeless = best.figures.least_ipus > ipus as f64
-                || (tried >= plans / 8 && fullness - 2.0 * (earlier[0] - fullness) > 1.02);
-            if is_hopeless || tried >= plans / 2 || !self.advance(ipus, |trial| trial.plan.fullness())? {
+                || (tried >= plans / 32 && mean > HOPELESS)
+                || (tried >= plans / 8 && fullness - (earlier[0] - fullness) > 1.0);
+            if is_hopeless || tried >= plans / 2 || !self.advance(ipus, room)? {
                 break;
             }
             earlier = [earlier[1], fullness];
@@ -141,8 +159,13 @@ impl Search<'_, '_> {
         let promise =
             |trial: &Trial| trial.plan.seconds() * (1.0 + OVERFLOW_PENALTY * (trial.plan.fullness() - 1.0).max(0.0));
         let has_time = |deadline: Option<Instant>| deadline.is_none_or(|deadline| Instant::now() < deadline);
-        self.weigh_even_splits(ipus)?;
-        while self.trials.all.len() < end && has_time(self.deadline) && self.advance(ipus, promise)? {}
+        self.misses.clear();
+        for round in 0.. {
+            let may_go_on = round < LEAST_ROUNDS || (self.trials.all.len() < end && has_time(self.deadline));
+            if !may_go_on || !self.advance(ipus, promise)? {
+                break;
+            }
+        }
         self.weigh_even_splits(ipus)
     }
 
@@ -151,25 +174,37 @@ impl Search<'_, '_> {
         let Some(best) = self.best_on(ipus).map(|best| best.choice.clone()) else { return Ok(()) };
         let boundaries =
             if self.space.places() { boundaries::even(self.space.layers, ipus) } else { best.boundaries.clone() };
-        let usual = Choice { rows: best.rows, recomputation: 1, ..self.plain(ipus, boundaries.clone()) };
-        self.weigh(ipus, vec![usual, Choice { boundaries, ..best }])
+        let usual = Choice { rows: best.rows, ..self.plain(ipus, boundaries.clone()) };
+        self.weigh(ipus, vec![Choice { recomputation: 1, ..usual.clone() }, usual, Choice { boundaries, ..best }])
     }
 
     /// Weighs some new neighbours of the plans that `rank` puts first. False if there are none left.
     fn advance(&mut self, ipus: usize, rank: impl Fn(&Trial) -> f64) -> Result<bool, FitError> {
         let mut ranked: Vec<_> = self.on(ipus).collect();
         ranked.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
-        let mut next: Vec<Choice> = Vec::new();
-        for choice in ranked.into_iter().flat_map(|trial| neighbours(&self.space, &self.loads, trial)) {
-            if self.trials.is_new(&choice) && !next.contains(&choice) {
-                next.push(choice);
+        let mut next: Vec<(Move, f64, Choice)> = Vec::new();
+        for trial in ranked {
+            let mut moves = neighbours(&self.space, &self.loads, trial);
+            moves.sort_by_key(|(kind, _)| self.misses.get(kind).copied().unwrap_or(0));
+            for (kind, choice) in moves {
+                if next.len() < WIDTH && self.trials.is_new(&choice) && next.iter().all(|it| it.2 != choice) {
+                    next.push((kind, rank(trial), choice));
+                }
             }
             if next.len() == WIDTH {
                 break;
             }
         }
-        let has_any = !next.is_empty();
-        self.weigh(ipus, next).map(|()| has_any)
+        self.weigh(ipus, next.iter().map(|it| it.2.clone()).collect())?;
+        let has_paid = |kind: Move| {
+            let mut made = next.iter().filter(|it| it.0 == kind);
+            made.any(|(_, before, choice)| self.on(ipus).any(|it| it.choice == *choice && rank(it) < PAYING * before))
+        };
+        for (kind, has_paid) in next.iter().map(|it| (it.0, has_paid(it.0))).collect::<HashMap<_, _>>() {
+            let misses = self.misses.entry(kind).or_default();
+            *misses = if has_paid { 0 } else { *misses + 1 };
+        }
+        Ok(!next.is_empty())
     }
 
     fn weigh(&mut self, ipus: usize, choices: Vec<Choice>) -> Result<(), FitError> {

@@ -13,25 +13,27 @@ use crate::calibration::{assert_documented, error, on, profile};
 fn whole_networks_fit_and_run_near_their_measured_rates() {
     let mut table = String::from("| Network | Batch | Measured | Modelled | Error | Fullest tile, kB |\n");
     table += "|---|---|---|---|---|---|\n";
-    let resnet: (&str, DType, Network) = ("ResNet-50, f16", F16, Net::resnet);
-    let bert: (&str, DType, Network) = ("BERT-base, f32", F32, Net::bert);
-    for ((name, dtype, network), batch, measured) in [
+    let resnet: Case = ("ResNet-50, f16", F16, Net::resnet, 32);
+    let fed: Case = ("ResNet-50, f16, 64 IO tiles", F16, Net::resnet, 64);
+    let bert: Case = ("BERT-base, f32", F32, Net::bert, 32);
+    for ((name, dtype, network, io_tiles), batch, measured) in [
         (resnet, 1, 3653.0),
         (resnet, 4, 7438.0),
         (resnet, 16, 11_825.0),
         (resnet, 64, 16_084.0),
         (resnet, 90, 17_105.0),
+        (fed, 32, 13_542.0),
         (bert, 1, 432.0),
         (bert, 2, 525.0),
     ] {
-        let profile = on_c600(dtype, network, batch);
+        let profile = on_c600(dtype, network, batch, io_tiles);
         let (modelled, fullest) = (batch as f64 / profile.seconds(), profile.max_tile_bytes() / 1000);
         let error = error(modelled, measured);
         assert!(error.abs() <= 35.0 && profile.fits(), "{name} at batch {batch}:\n{profile}");
         writeln!(table, "| {name} | {batch} | {measured} | {modelled:.0} | {error:+.0}% | {fullest} |").unwrap();
     }
-    for ((name, dtype, network), batch) in [(resnet, 96), (bert, 4)] {
-        let profile = on_c600(dtype, network, batch);
+    for ((name, dtype, network, io_tiles), batch) in [(resnet, 96), (bert, 4)] {
+        let profile = on_c600(dtype, network, batch, io_tiles);
         let (verdict, fullest) =
             (if profile.fits() { "fits" } else { "does not fit" }, profile.max_tile_bytes() / 1000);
         writeln!(table, "| {name} | {batch} | does not fit | {verdict} | | {fullest} |").unwrap();
@@ -40,12 +42,13 @@ fn whole_networks_fit_and_run_near_their_measured_rates() {
 }
 
 type Network = fn(&mut Net, usize) -> Built;
+/// With the tiles that the measured run keeps for input and output.
+type Case = (&'static str, DType, Network, usize);
 
-/// The measured runs keep 32 tiles for input and output.
-fn on_c600(dtype: DType, network: Network, batch: usize) -> Profile {
+fn on_c600(dtype: DType, network: Network, batch: usize, io_tiles: usize) -> Profile {
     let mut net = Net { g: Builder::new(), dtype };
     network(&mut net, batch).and_then(|y| net.g.output("y", y)).unwrap();
-    let options = on("ipu21").with_tiles_per_ipu(1472 - 32).with_synthetic_data(SyntheticData::Zeros);
+    let options = on("ipu21").with_tiles_per_ipu(1472 - io_tiles).with_synthetic_data(SyntheticData::Zeros);
     profile(net.g, options.with_matmul_partials(PartialsType::Half).with_convolution_partials(PartialsType::Half))
 }
 

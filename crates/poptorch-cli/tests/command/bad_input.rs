@@ -129,11 +129,6 @@ fn wrong_calls_exit_with_2() {
 }
 
 #[test]
-fn what_is_still_to_come_says_so() {
-    check(2, &[("fit linear.onnx", "", &["not yet available"][..])]);
-}
-
-#[test]
 fn a_loss_that_turns_nan_overwrites_nothing_and_leaves_its_log_beside() {
     let folder = folder();
     let mut x = X;

@@ -3,6 +3,7 @@
 mod bad_input;
 mod checkpoints;
 mod devices;
+mod fit;
 mod folder;
 mod ipus;
 mod options;

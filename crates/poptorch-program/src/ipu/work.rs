@@ -13,6 +13,7 @@ use crate::Operand;
 /// the step.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "nearly all work is of the larger kind")]
 pub enum Work {
     /// One vertex for each block of a primitive.
     Blocks(Blocks),

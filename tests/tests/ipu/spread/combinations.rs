@@ -34,6 +34,7 @@ const LEVERS: &[&str] = &[
     "accumulateOuterFragmentSettings.schedule=OverlapCycleOptimized",
     "replicatedCollectivesSettings.mergeAllReduceCollectives=true",
     "enable_fusion=false",
+    "serialized_matmuls=fc*=output_channels:3",
 ];
 
 fn runner(cases: u32) -> TestRunner {
@@ -53,8 +54,8 @@ fn spreads() -> impl Strategy<Value = (String, usize)> {
 
 #[test]
 fn random_combinations_follow_the_plain_run() {
-    let batching = (0..2_usize, 1..4_usize, select(&["Running", "Post"][..]));
-    let outcome = runner(40).run(&(spreads(), batching, 0..4_usize), |((own, least), (more, replicas, mean), case)| {
+    let batching = (0..2_usize, 1..4_usize, select(&["Running", "Post"][..]), select(&[1, 1, 3][..]));
+    let outcome = runner(40).run(&(spreads(), batching, 0..4_usize), |((own, least), (more, replicas, mean, slices), case)| {
         let optimizer: Optimizer = match case {
             0 => adam(),
             1 => Lamb::new(0.01).epsilon(1e-3).into(),
@@ -65,7 +66,7 @@ fn random_combinations_follow_the_plain_run() {
             "gradient_accumulation={} replication_factor={replicas} meanAccumulationAndReplicationReductionStrategy={mean}",
             least + more
         );
-        model.assert_follows(&optimizer, &shared, &own);
+        model.assert_follows(&optimizer, &shared, &format!("{own} batchSerializationSettings.factor={slices}"));
         Ok(())
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));

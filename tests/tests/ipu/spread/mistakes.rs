@@ -17,9 +17,9 @@ fn errors_give_the_numbers_and_the_cure() {
             &["is 4", "which is 5 (3 forward and 2 more", "Sharded"][..],
         ),
         (placed_tower(&[on(0), on(1)]), "", &["`gradient_accumulation` is 1", "which is 3"]),
-        (plain_tower(), "placement=0,0,1", &["3 entries", "5 layers", "`fc0`", "one IPU for each layer"]),
-        (plain_tower(), "placement=0,0,0,0,1,1", &["6 entries", "5 layers"]),
-        (plain_tower(), "placement=0,0,0,1,2 num_ipus=2", &["on IPU 2", "has 2", "raise `num_ipus`"]),
+        (plain_tower(), "placement=0,0,1", &["3 entries", "6 layers", "`fc0`", "one IPU for each layer"]),
+        (plain_tower(), "placement=0,0,0,0,1,1,1", &["7 entries", "6 layers"]),
+        (plain_tower(), "placement=0,0,0,1,2,2 num_ipus=2", &["on IPU 2", "has 2", "raise `num_ipus`"]),
         (placed_tower(&[on(0), on(1)]), "num_ipus=1", &["on IPU 1", "has 1"]),
         (
             placed_tower(&[on(1), on(1).in_phase(1)]),

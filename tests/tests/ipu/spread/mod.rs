@@ -2,6 +2,7 @@
 
 mod combinations;
 mod costs;
+mod fit;
 mod mistakes;
 mod recomputation;
 mod strategies;

@@ -15,7 +15,7 @@ fn pipelines_follow_the_plain_run_in_m_plus_s_minus_one_steps() {
         (2, 8, "autoRecomputation=None"),
         (3, 5, "enable_fusion=false"),
         (4, 7, "location_activation.onChip=0"),
-        (3, 6, "placement=0,1,2,2,2 accumulateOuterFragmentSettings.schedule=Scheduler"),
+        (3, 6, "placement=0,1,2,2,2,2 accumulateOuterFragmentSettings.schedule=Scheduler"),
     ] {
         let shared = format!("gradient_accumulation={micro_batches} device_iterations=2");
         let profile = plain_tower().assert_follows(&adam(), &shared, &format!("num_ipus={ipus} {own}"));
@@ -35,7 +35,7 @@ fn a_models_own_placement_may_start_anywhere_and_return_to_an_ipu() {
     assert_eq!((ipus, profile.target().ipus), (vec![0, 2, 1, 0, 1, 2, 0], 3));
     assert!(model.assert_follows(&adam(), "", "execution_mode=Sharded").pipeline().is_none());
 
-    let profile = plain_tower().assert_follows(&adam(), "gradient_accumulation=3", "placement=1,1,1,0,0");
+    let profile = plain_tower().assert_follows(&adam(), "gradient_accumulation=3", "placement=1,1,1,0,0,0");
     assert_eq!(profile.pipeline().unwrap().stages.len(), 3);
 }
 
