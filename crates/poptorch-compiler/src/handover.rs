@@ -18,6 +18,7 @@ impl Session {
         self.optimizer = optimizer;
         self.randomness = other.randomness.state().into();
         self.ranks.has_joined = other.ranks.has_joined;
+        self.ranks.edits = std::mem::take(&mut other.ranks.edits);
         Ok(())
     }
 }

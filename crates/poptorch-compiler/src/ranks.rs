@@ -1,12 +1,16 @@
 //! A session as one of several ranks that train together.
 
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use poptorch_engine::{Combined, Exchange};
 use poptorch_optim::AutomaticLossScaling;
 use poptorch_passes::Accumulation;
 
-use crate::{Collectives, EngineError, Error, Identity, Mode, Options, RandomState, RankError, Session, Weights};
+use crate::{
+    Collectives, EngineError, Error, Identity, Mode, Options, RandomState, RankError, Session, Tensor, Weights,
+};
 
 /// What a session keeps for training with others.
 #[derive(Debug, Default)]
@@ -14,11 +18,26 @@ pub(crate) struct Ranks {
     /// Absent if it is alone.
     pub(crate) exchange: Option<Exchange>,
     pub(crate) has_joined: bool,
+    /// For each weight that the host has written since the last update, hashes of its value then and now.
+    pub(crate) edits: BTreeMap<String, [u64; 2]>,
 }
 
 impl Ranks {
     pub(crate) fn new(collectives: Option<Arc<dyn Collectives>>) -> Self {
-        Self { exchange: collectives.filter(|all| all.ranks() > 1).map(Exchange::new), has_joined: false }
+        Self { exchange: collectives.filter(|all| all.ranks() > 1).map(Exchange::new), ..Self::default() }
+    }
+
+    /// Notes that the host replaces the weight `name`, which it must do alike on all ranks.
+    pub(crate) fn note_edit(&mut self, name: &str, old: &Tensor, new: &Tensor) {
+        if old.bytes() != new.bytes() {
+            let hash = |value: &Tensor| BuildHasherDefault::<DefaultHasher>::default().hash_one((name, value.bytes()));
+            self.edits.entry(name.into()).or_insert_with(|| [hash(old); 2])[1] = hash(new);
+        }
+    }
+
+    /// A hash of the weights that the host has changed since the last update.
+    pub(crate) fn edited(&self) -> u64 {
+        self.edits.values().filter(|[then, now]| then != now).fold(0, |all, [_, now]| all ^ now)
     }
 }
 
@@ -53,6 +72,7 @@ impl Session {
         collectives.broadcast(0, numbers.as_flattened_mut())?;
         let [seed, step] = numbers.map(u64::from_le_bytes);
         (self.randomness, self.ranks.has_joined) = (RandomState::new(seed, step).into(), true);
+        self.ranks.edits.clear();
         Ok(())
     }
 
@@ -77,7 +97,7 @@ impl Session {
             self.join_ranks([])?;
         }
         let RandomState { seed, step: drawn } = self.randomness.state();
-        step(self).inspect_err(|error| {
+        step(self).inspect(|_| self.ranks.edits.clear()).inspect_err(|error| {
             // A rank that was refused has drawn nothing, and must not fall behind the others.
             self.randomness = RandomState::new(seed, drawn.wrapping_add(micro_batches)).into();
             let is_known_to_all = matches!(error, Error::Engine(EngineError::Ranks(_)));

@@ -20,6 +20,7 @@ pub(crate) fn serialiser(model: &Graph, options: &Options) -> Serialiser {
         return serialiser;
     }
     let slices = BatchSlices::new(options.batch_serialisation(), model.inputs().map(|(_, input)| input.name.clone()));
+    let slices = options.micro_batch_size().into_iter().fold(slices, BatchSlices::of_full_batch);
     let keys = [
         ("ipu", options.join_between_ipus()),
         ("phase", options.join_between_phases()),

@@ -255,8 +255,8 @@ impl Session {
         let mut step = program.begin(batching)?;
         program.connect(&mut step, io, carried, outputs, randomness.as_ref().unwrap_or(&self.randomness))?;
         program.write_state(&mut step, &mut self.store)?;
-        if let Some(exchange) = &mut self.ranks.exchange {
-            step.exchange_through(exchange, ranks::variable_settings(self.optimizer.as_ref()));
+        if let (edited, Some(exchange)) = (self.ranks.edited(), &mut self.ranks.exchange) {
+            step.exchange_through(exchange, ranks::variable_settings(self.optimizer.as_ref()) ^ edited);
         }
         // A host callback may panic, and the session outlives that if the caller catches it.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(step)));

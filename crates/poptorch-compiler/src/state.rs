@@ -119,6 +119,11 @@ impl Store {
         own.ok_or_else(|| GraphError::unknown_name("weight", name, self.weights().map(|(name, _)| name)))
     }
 
+    /// The weight `name`, unless there is none or it is a buffer.
+    pub(crate) fn trained(&self, name: &str) -> Option<&Tensor> {
+        self.tensors.get(name).filter(|(role, _)| *role == Role::Weight).map(|(_, value)| value)
+    }
+
     /// Replaces all of `weights`, or none.
     pub(crate) fn set_weights(&mut self, weights: &Weights) -> Result<(), Error> {
         for (name, value) in weights.iter() {

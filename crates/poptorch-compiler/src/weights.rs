@@ -27,7 +27,12 @@ impl Session {
                 return Err(Error::ConstantWeight { name: name.into() });
             }
         }
-        self.store.set_weights(weights)
+        let trained = weights.iter().filter(|_| self.ranks.has_joined);
+        let olds: Vec<_> =
+            trained.filter_map(|(name, new)| Some((name, self.store.trained(name)?.clone(), new))).collect();
+        self.store.set_weights(weights)?;
+        olds.iter().for_each(|(name, old, new)| self.ranks.note_edit(name, old, new));
+        Ok(())
     }
 
     /// Copies each weight or buffer that `host` has registered into its memory. After an error nothing has changed.

@@ -53,6 +53,10 @@ pub(crate) fn for_groups(mut options: Options, rows: usize, deal: Deal) -> Resul
     if options.device_iterations() > 1 {
         return Err(TrainError::SessionOnly { key: "device_iterations", value: options.device_iterations() });
     }
+    // Slices need then not divide an epoch's last batch.
+    if options.batch_serialisation() > 1 && options.micro_batch_size().is_none() {
+        options = options.with_micro_batch_size(deal.batch_size);
+    }
     if deal.batches() <= 1 {
         return Ok(options);
     }

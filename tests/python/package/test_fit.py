@@ -74,7 +74,7 @@ def test_a_budget_on_the_cpu():
 def test_what_cannot_fit_is_an_error():
     x = torch.randn(4, 512)
     model = trainer(Net(512, 2), on_one_tile())
-    with pytest.raises(poptorch.Error, match=r"(?s)nothing fits.*In the way is .*512, 512"):
+    with pytest.raises(poptorch.Error, match=r"(?s)nothing fits.*In the way is .*512,512"):
         poptorch.fit(model, (x, x))
     with pytest.raises(poptorch.Error, match="nothing fits in 1000 bytes"):
         poptorch.fit(trainer(Net(512, 2)), (x, x), max_memory=1000)

@@ -217,6 +217,29 @@ fn ranks_that_part_ways_say_so() {
 }
 
 #[test]
+fn weights_must_be_set_alike_on_all_ranks() {
+    let model = Classifier::with_dropout(12);
+    let (batch, with) = (model.batch(4, 0), |_| compiler(&model, Sgd::new(0.05), Options::default()));
+    on_ranks(2, with, |rank, mut session| {
+        let first = session.weights();
+        session.train(&io(&batch)).unwrap();
+        if rank == 0 {
+            session.set_weights(&session.weights()).unwrap();
+        }
+        session.train(&io(&batch)).unwrap();
+        for loader in 0..2 {
+            if rank == loader {
+                session.set_weights(&first).unwrap();
+            }
+            match session.train(&io(&batch)) {
+                Err(error) => assert!(loader == 0 && error.to_string().contains("load weights"), "{error}"),
+                Ok(_) => assert_eq!(loader, 1),
+            }
+        }
+    });
+}
+
+#[test]
 fn options_that_the_ranks_cannot_honour_are_refused() {
     let (model, plain) = (Classifier::perceptron(7, 9), Options::default);
     let (batch, with) = (model.batch(4, 0), |options| compiler(&model, Sgd::new(0.05), options));

@@ -51,3 +51,12 @@ fn a_spread_that_cannot_be_is_a_wrong_call() {
         assert!(words.iter().all(|word| message.contains(word)), "{message}");
     }
 }
+
+#[test]
+fn slices_need_not_divide_an_epochs_last_batch() {
+    let folder = Folder::new();
+    let train = "train deep.onnx --input x.npy --labels y.npy --save out.onnx --epochs 3 --batch-size 4";
+    let [plain, sliced] = ["", "--option batchSerializationSettings.factor=4"]
+        .map(|flags| folder.json(&format!("{train} {flags}"))["loss"].as_f64().unwrap());
+    assert!((plain - sliced).abs() < 1e-6, "{plain} {sliced}");
+}

@@ -5,6 +5,8 @@ use poptorch_hostio::Batching;
 use poptorch_ir::Node;
 use poptorch_options::{ExecutionMode, Overlap, Recomputation, VirtualGraphMode};
 
+use crate::TensorClass;
+use crate::diagnostics::warn;
 use crate::task::{Source, StepGraphs, Task};
 use crate::{Builder, DeviceKind, Error, Graph, GraphError, Mode, Options, Returned};
 
@@ -78,6 +80,7 @@ pub(super) fn round_length(mode: Mode, batching: &Batching) -> usize {
 ///
 /// A session that trains also evaluates and infers, and those may leave its pipeline part empty.
 pub(super) fn check(task: &Task, graphs: &StepGraphs, options: &Options, session_trains: bool) -> Result<(), Error> {
+    warn_of_idle_settings(options);
     let stages = nodes(&graphs.micro_batch).filter_map(|node| node.placement()?.stage).max();
     let forward = stages.filter(|_| task.execution == Some(ExecutionMode::Pipelined)).map_or(1, |last| last + 1);
     let (stages, key) =
@@ -96,6 +99,17 @@ pub(super) fn check(task: &Task, graphs: &StepGraphs, options: &Options, session
     match overlapped.find(|(name, _)| task.outputs.iter().any(|(known, source)| known == name && is_dropped(source))) {
         Some((name, _)) => refuse(name, "not every micro-batch returns it; set its output mode to All or Sum"),
         None => Ok(()),
+    }
+}
+
+fn warn_of_idle_settings(options: &Options) {
+    let classes = [TensorClass::Weight, TensorClass::Optimizer, TensorClass::Accumulator];
+    let shards = classes.into_iter().any(|class| options.tensor_location(class).replicated_tensor_sharding);
+    if shards && options.replication_factor() == 1 {
+        warn(options, "with one replica, sharding across replicas saves nothing; raise `replication_factor`".into());
+    }
+    if let Some(ipu) = options.unoverlapped_ipus().into_iter().find(|&ipu| ipu >= options.num_ipus()) {
+        warn(options, format!("`excludedVirtualGraphs` names IPU {ipu}, but a replica has {}", options.num_ipus()));
     }
 }
 

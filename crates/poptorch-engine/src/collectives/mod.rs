@@ -65,8 +65,8 @@ pub enum RankError {
     #[error("rank {rank} does not match rank 0: {difference}; start every rank with the same model, data and options")]
     Differ { rank: usize, difference: String },
     #[error(
-        "the ranks' optimizers have different values, or their steps reach different weights; \
-         change a learning rate on every rank at the same step"
+        "the ranks' optimizers have different values, or their weights have been set differently, or their steps \
+         reach different weights; change a learning rate, or load weights, on every rank at the same step"
     )]
     OutOfStep,
     #[error(

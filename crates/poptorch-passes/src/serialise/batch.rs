@@ -13,6 +13,8 @@ use crate::query::ty;
 #[must_use]
 pub struct BatchSlices {
     factor: usize,
+    /// The rows of a full micro-batch, if that is known, and else 0.
+    full: usize,
     inputs: Vec<String>,
     joined_at: Vec<String>,
 }
@@ -21,7 +23,12 @@ impl BatchSlices {
     /// `factor` slices of the first axis of these `inputs`. The first that has several rows gives the batch's size, and
     /// those with another number of rows stay whole.
     pub fn new(factor: usize, inputs: impl IntoIterator<Item = String>) -> Self {
-        Self { factor: factor.max(1), inputs: inputs.into_iter().collect(), joined_at: Vec::new() }
+        Self { factor: factor.max(1), full: 0, inputs: inputs.into_iter().collect(), joined_at: Vec::new() }
+    }
+
+    /// Lets a micro-batch of fewer than so many `rows`, such as an epoch's last, have as many slices as divide it.
+    pub fn of_full_batch(self, rows: usize) -> Self {
+        Self { full: rows, ..self }
     }
 
     /// Joins the slices between two ops that differ in this `key` of their attribute `placement`.
@@ -55,11 +62,12 @@ impl BatchSlices {
         let mut offers = vec![None; graph.tensor_count()];
         let first = inputs.iter().find(|(.., rows)| *rows > 1).or(inputs.first());
         let Some((_, input, batch)) = first.cloned().filter(|_| self.factor > 1) else { return Ok(offers) };
-        if !batch.is_multiple_of(self.factor) {
+        let factor = (1..=self.factor.min(batch)).rfind(|&slices| batch.is_multiple_of(slices)).unwrap_or(1);
+        if !batch.is_multiple_of(self.factor) && batch >= self.full {
             return Err(PassError::BatchSlices { input, batch, factor: self.factor });
         }
-        let batched = inputs.iter().filter(|(.., rows)| *rows == batch);
-        batched.for_each(|(tensor, ..)| offers[tensor.index()] = Some(Cut::new(0, self.factor)));
+        let batched = inputs.iter().filter(|(.., rows)| *rows == batch && factor > 1);
+        batched.for_each(|(tensor, ..)| offers[tensor.index()] = Some(Cut::new(0, factor)));
         Ok(offers)
     }
 }

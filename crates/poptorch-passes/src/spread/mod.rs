@@ -42,7 +42,7 @@ pub enum PlacementError {
     StageOnTwoIpus { stage: usize, first: usize, second: usize },
     #[error(
         "{op} is in {unit} {own}, but reads a result of {unit} {later}; number them in the order in which the data \
-         flows, with a new one for a return to an earlier IPU"
+         flows, with a new one for a return to an earlier IPU, as `AutoStage.AutoIncrement` does in Python"
     )]
     Backwards { op: String, unit: &'static str, own: usize, later: usize },
     #[error("`virtualGraphMode` is Manual, but no op is placed; place them, give a `placement`, or unset it")]

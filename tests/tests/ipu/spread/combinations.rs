@@ -34,8 +34,8 @@ const LEVERS: &[&str] = &[
     "accumulateOuterFragmentSettings.schedule=OverlapCycleOptimized",
     "replicatedCollectivesSettings.mergeAllReduceCollectives=true",
     "enable_fusion=false",
-    "serialized_matmuls=fc*=output_channels:3",
 ];
+const PIECES: &[&str] = &["", "", "batchSerializationSettings.factor=3", "serialized_matmuls=fc*=output_channels:3"];
 
 fn runner(cases: u32) -> TestRunner {
     let cases = std::env::var("POPTORCH_RANDOM_SPREADS").map_or(cases, |count| count.parse().unwrap());
@@ -54,19 +54,21 @@ fn spreads() -> impl Strategy<Value = (String, usize)> {
 
 #[test]
 fn random_combinations_follow_the_plain_run() {
-    let batching = (0..2_usize, 1..4_usize, select(&["Running", "Post"][..]), select(&[1, 1, 3][..]));
-    let outcome = runner(40).run(&(spreads(), batching, 0..4_usize), |((own, least), (more, replicas, mean, slices), case)| {
+    let batching = (0..2_usize, 1..4_usize, select(&["Running", "Post"][..]), select(PIECES));
+    let outcome = runner(40).run(&(spreads(), batching, 0..4_usize), |((own, least), (more, replicas, mean, pieces), case)| {
         let optimizer: Optimizer = match case {
             0 => adam(),
             1 => Lamb::new(0.01).epsilon(1e-3).into(),
             _ => Sgd::new(0.02).momentum(0.5).max_grad_norm(1.0).into(),
         };
         let model = if case == 3 { Model::from(Classifier::convolutional(4, 2)) } else { plain_tower() };
+        // The convolutional net has no such products.
+        let pieces = if case == 3 && pieces.contains("fc") { "" } else { pieces };
         let shared = format!(
             "gradient_accumulation={} replication_factor={replicas} meanAccumulationAndReplicationReductionStrategy={mean}",
             least + more
         );
-        model.assert_follows(&optimizer, &shared, &format!("{own} batchSerializationSettings.factor={slices}"));
+        model.assert_follows(&optimizer, &shared, &format!("{own} {pieces}"));
         Ok(())
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));

@@ -1,8 +1,8 @@
 //! Each strategy and each lever by itself.
 
-use poptorch_compiler::{Lamb, Optimizer, Placement, Sgd};
+use poptorch_compiler::{Builder, DType, Dim, Lamb, Optimizer, Placement, Sgd};
 use poptorch_model::MemoryKind;
-use poptorch_tests::{Classifier, assert_close, io};
+use poptorch_tests::{Built, Classifier, assert_close, floats, io};
 
 use super::{Model, adam, placed_tower, plain_tower};
 
@@ -140,5 +140,26 @@ fn replicas_follow_the_plain_run_with_any_state_sharded() {
         for own in [String::new(), merged, sharded("optimizer"), sharded("weight"), sharded("accumulator")] {
             assert!(plain_tower().assert_follows(&optimizer, shared, &own).cost().collective_bytes > 0);
         }
+    }
+}
+
+#[test]
+fn a_stage_may_update_a_buffer_whose_old_value_its_gradient_needs() {
+    let mut g = Builder::new();
+    let mut build = || -> Built<()> {
+        let x = g.input("x", DType::F32, [Dim::open("batch"), 4.into()])?;
+        let scale = g.buffer("scale", floats(DType::F32, &[4], 5))?;
+        let y = g.linear("early", x, 4, 4).and_then(|y| g.mul(y, scale))?;
+        g.cos(scale).and_then(|next| g.update(scale, next))?;
+        g.set_placement(Placement::on_ipu(1));
+        let logits = g.linear("late", y, 4, 4).and_then(|y| g.add(y, scale))?;
+        let loss = g.mse(logits, x)?;
+        g.output("logits", logits).and_then(|()| g.set_loss(loss))
+    };
+    build().unwrap();
+    let batch = |rows: usize, seed: u64| vec![("x".into(), floats(DType::F32, &[rows, 4], seed))];
+    let model = Model { graph: g.finish(), batch: Box::new(batch) };
+    for recomputation in ["None", "Pipeline"] {
+        model.assert_follows(&adam(), "gradient_accumulation=3", &format!("autoRecomputation={recomputation}"));
     }
 }

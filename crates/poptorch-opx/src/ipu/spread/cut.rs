@@ -21,8 +21,18 @@ pub(super) fn cut(
     bare.clear_updates();
     let piece = |_| Piece { rewriter: Rewriter::new(&bare), has: HashSet::new(), outputs: Vec::new() };
     let pieces = slots.slots.iter().map(piece).collect();
-    let mut cutter =
-        Cutter { graph, slots, execution, is_pipelined, pieces, loaders: HashMap::new(), names: HashMap::new(), links };
+    let writers = graph.updates().map(|(state, _)| state).zip(slots.of_updates.iter().copied()).collect();
+    let mut cutter = Cutter {
+        graph,
+        slots,
+        execution,
+        is_pipelined,
+        pieces,
+        loaders: HashMap::new(),
+        writers,
+        names: HashMap::new(),
+        links,
+    };
 
     let mut work: Vec<_> = graph.nodes().filter_map(|(id, _)| Some((slots.of_nodes[id.index()]?, id))).collect();
     work.sort_unstable();
@@ -78,6 +88,8 @@ struct Cutter<'a> {
     pieces: Vec<Piece<'a>>,
     /// The slot that streams each input from the host.
     loaders: HashMap<TensorId, usize>,
+    /// The slot that writes each state, after which its old value comes by a link.
+    writers: HashMap<TensorId, usize>,
     names: HashMap<(TensorId, Keeping), String>,
     links: &'a mut HashMap<String, Link>,
 }
@@ -90,6 +102,7 @@ impl Cutter<'_> {
             let node = self.graph.node(id);
             let maker = match node.kind() {
                 NodeKind::Input(_) => *self.loaders.entry(tensor).or_insert(slot),
+                NodeKind::State(_) => self.writers.get(&tensor).map_or(slot, |&written| written.min(slot)),
                 _ if is_copied(node) => slot,
                 _ => self.slots.of_nodes[id.index()].expect("all work has a slot"),
             };

@@ -65,7 +65,9 @@ impl Slots {
         for (state, value) in graph.updates() {
             let made = of_nodes[graph.producer(root(graph, value)).index()];
             let (first, last) = spans.get(&state).copied().unzip();
-            let written = made.max(last).unwrap_or(slots.len() - 1);
+            // Later stages get the old value of a buffer from a stash, as the next micro-batch needs the new one.
+            let is_stashed = is_pipelined && graph.state(state).is_some_and(|it| it.role == Role::Buffer);
+            let written = made.filter(|_| is_stashed).or(made.max(last)).unwrap_or(slots.len() - 1);
             if let Some(read) = first.filter(|&first| is_pipelined && first < written) {
                 return Err(LowerError::StateAcrossStages { state: graph.describe(state), read, written });
             }

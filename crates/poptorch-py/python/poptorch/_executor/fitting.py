@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,8 +95,17 @@ def fit(
             settings, rows, time, peak_bytes, text = _core.fit(captured, native, optimizer, max_memory, seconds, show)
         finally:
             show("")
-    before = tomllib.loads(native.to_toml())
-    chosen = {key: value for key, value in tomllib.loads(settings).items() if before.get(key) != value}
+    before = dict(_settings(tomllib.loads(native.to_toml())))
+    chosen = {key: value for key, value in _settings(tomllib.loads(settings)) if before.get(key) != value}
     # A call's own rows say how large a micro-batch is.
     options._state.set({**chosen, "micro_batch_size": None})
     return Plan(options, rows, time, peak_bytes, text)
+
+
+def _settings(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML makes a table of the part of a key before its dot."""
+    for name, value in table.items():
+        if isinstance(value, dict) and _core.option_key(prefix + name) is None:
+            yield from _settings(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
