@@ -192,7 +192,7 @@ pub(crate) struct FitArgs {
     #[arg(long, value_name = "FILE")]
     pub(crate) save_options: Option<PathBuf>,
     /// Plan for the CPU, on which the whole process is to take no more than this, such as 2G
-    #[arg(long, value_name = "SIZE", value_parser = crate::budget::size, conflicts_with_all = ["ipus", "tiles", "ipu_version", "synthetic_data"])]
+    #[arg(long, value_name = "SIZE", value_parser = crate::budget::size, conflicts_with_all = ["ipus", "tiles", "ipu_version", "synthetic_data", "html", "trace", "dot"])]
     pub(crate) max_memory: Option<u64>,
     /// Stop improving a plan that fits after this long
     #[arg(long, default_value_t = 40.0, value_parser = seconds, allow_negative_numbers = true)]

@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use poptorch_compiler::{Compiler, MeanStrategy, Mode, Options};
 use poptorch_data::write_atomically;
 use poptorch_fit::{Fit, Found, Plan, Progress, Step};
+use poptorch_report::{Page, Table};
 use poptorch_tensor::TensorType;
 use poptorch_train::Training;
 use serde_json::{Value, json};
@@ -31,10 +32,13 @@ pub(crate) fn fit(args: &FitArgs) -> Result<Report> {
         None => profile::options(step, purpose)?,
     };
     let workload = Workload::open(&step.model, &step.training, options)?;
+    let mut taken = workload.data_files();
     if let Some(path) = &args.save_options {
         let sources = [step.model.path.as_path()].into_iter().chain(step.model.weights.as_deref());
-        destinations::check("--save-options", path, sources.chain(workload.data_files()))?;
+        destinations::check("--save-options", path, sources.chain(taken.iter().copied()))?;
+        taken.push(path);
     }
+    step.files.check(&step.model, &taken)?;
     let options = workload.options().clone();
     let (fit, given) = match optimizer {
         Some(optimizer) => {
@@ -130,4 +134,15 @@ fn on_ipus(args: &FitArgs, found: &Found) -> Result<(Report, Option<Options>)> {
         report.fail(format!("nothing fits. In the closest plan ({}), {refusal}", best.summary()));
     }
     Ok((report, best.fits().then(|| best.options().clone())))
+}
+
+/// `page` with the plan, the reasons for it and the runners-up.
+pub(crate) fn shown_on(page: Page, found: &Found) -> Page {
+    let title = if found.best().fits() { "The plan, and the runners-up" } else { "The closest plans" };
+    let table = Table::new(title, ["Plan", "Time", "Fullest tile"]).with_note(&found.reasons().join(" "));
+    let row = |plan: &Plan| {
+        [plan.summary().into(), format!("{:.3} ms", 1e3 * plan.seconds()), format!("{:.1}%", 100.0 * plan.fullness())]
+    };
+    let plans = [found.best()].into_iter().chain(found.runners_up());
+    page.with_fact("Plan", found.best().summary()).with_table(plans.map(row).fold(table, Table::with_row))
 }

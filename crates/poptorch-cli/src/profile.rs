@@ -23,8 +23,8 @@ use crate::workload::{self, Amount, TrainingWork, Workload};
 const SEED: u64 = 0;
 
 /// One inference or one weight update.
-pub(crate) struct Profiled {
-    pub(crate) profile: Profile,
+struct Profiled {
+    profile: Profile,
     /// From the simulator, if that is the device.
     counts: Option<Counts>,
     device: Description,
@@ -52,7 +52,9 @@ pub(crate) fn with_options(args: &ProfileArgs, options: Options, found: Option<&
         None => inference(args, workload),
     }?;
     let hint = "Let `poptorch fit` search for the split, batching and recomputation that fit and are fastest.";
-    args.files.save_page(|| Ok(profiled.page(&args.model.path).with_hint(hint)))?;
+    let page = || profiled.page(&args.model.path);
+    args.files
+        .save_page(|| Ok(found.map_or_else(|| page().with_hint(hint), |found| crate::fit::shown_on(page(), found))))?;
     args.files.save_trace(|| Trace::of_profile(&profiled.profile))?;
     Ok(profiled.report())
 }
@@ -108,7 +110,7 @@ fn counts(session: &Session) -> Result<Counts> {
 }
 
 impl Profiled {
-    pub(crate) fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
+    fn new(session: &Session, mode: Mode, types: &[(&str, TensorType)], batch_size: usize) -> Result<Self> {
         let (profile, device) = (session.ipu_profile(mode, types)?, session.device().description());
         let (replicas, micro_batches) =
             (session.options().replication_factor(), session.options().gradient_accumulation());
@@ -117,7 +119,7 @@ impl Profiled {
     }
 
     /// The page of `--html`, for the file `model`.
-    pub(crate) fn page(&self, model: &Path) -> Page {
+    fn page(&self, model: &Path) -> Page {
         let page = Page::of_profile(&title(model), &self.profile).with_fact("Step", &self.step());
         match self.replicas {
             1 => page,
@@ -136,7 +138,7 @@ impl Profiled {
         format!("one {step}, on {batches} of {}", self.batch_size)
     }
 
-    pub(crate) fn report(&self) -> Report {
+    fn report(&self) -> Report {
         let (profile, mut report) = (&self.profile, Report::default());
         let kind = if self.mode == Mode::Training { "training" } else { "inference" };
         report.note(format!("step    {}", self.step()));

@@ -147,9 +147,14 @@ unsafe fn in_buckets<'a, T: Number>(
                 (from < to).then(|| (state, bytes(), from - first..to - first))
             })
         };
-        pieces().for_each(|(state, bytes, place)| T::load(&mut bucket[place], state.dtype, bytes, factor(state)));
-        collectives.all_reduce(T::bucket(&mut bucket[..end - first]))?;
-        pieces().for_each(|(state, bytes, place)| T::store(&bucket[place], state.dtype, bytes));
+        let mut fill = |room: &mut [u8]| {
+            let room = cast_slice_mut(room);
+            pieces().for_each(|(state, bytes, place)| T::load(&mut room[place], state.dtype, bytes, factor(state)));
+        };
+        let mut drain = |sums: &[u8]| {
+            pieces().for_each(|(state, bytes, place)| T::store(&cast_slice(sums)[place], state.dtype, bytes));
+        };
+        collectives.all_reduce_between(T::bucket(&mut bucket[..end - first]), &mut fill, &mut drain)?;
     }
     Ok(())
 }

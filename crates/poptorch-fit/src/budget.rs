@@ -51,7 +51,7 @@ pub(crate) fn search(Fit { mut steps, options, .. }: Fit, bytes: u64) -> Result<
                 micro_batches: batch / rows,
             };
             if plan.fits {
-                return Ok(plan);
+                return steps.warn_of_norms(rows).map(|()| plan);
             }
             least = least.filter(|least| least.peak_bytes <= peak_bytes).or(Some(plan));
         }

@@ -127,6 +127,18 @@ impl Steps<'_> {
         all.filter(|&rows| rows == self.first.rows() || (is_open && rows.is_multiple_of(slices))).collect()
     }
 
+    /// Warns if micro-batches of so many `rows` train another model than those that were given.
+    pub(crate) fn warn_of_norms(&self, rows: usize) -> Result<(), FitError> {
+        let given = self.first.rows();
+        if rows != given && self.first.has_batch_statistics()? {
+            tracing::warn!(
+                "the plan's batch norms take their statistics over {rows} rows, not {given}; \
+                 to keep those, set the option `micro_batch_size`"
+            );
+        }
+        Ok(())
+    }
+
     /// `options` with the step cut into micro-batches of so many rows.
     pub(crate) fn cut(&self, options: Options, rows: usize) -> Options {
         let (count, options) = (self.batch(&options) / rows, options.with_micro_batch_size(rows));

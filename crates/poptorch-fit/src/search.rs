@@ -50,8 +50,9 @@ pub(crate) fn search(Fit { steps, options, time_limit, mut watcher }: Fit) -> Re
         ipus = search.fewest(counts)?;
     }
     ipus.map_or(Ok(()), |ipus| search.improve(ipus))?;
-    let Search { trials: Trials { all, best, refusal, .. }, space, .. } = search;
+    let Search { trials: Trials { steps, all, best, refusal, .. }, space, .. } = search;
     let Some((best, profile)) = best else { return Err(refusal.map_or(FitError::Stopped, FitError::Compiler)) };
+    steps.warn_of_norms(all[best].choice.rows)?;
     let is_even = |trial: &Trial| {
         space.places() && trial.choice.boundaries == boundaries::even(space.layers, trial.choice.ipus())
     };

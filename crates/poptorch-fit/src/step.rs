@@ -1,4 +1,4 @@
-use poptorch_compiler::{Compiler, Error, Mode, Options, Session, TensorType};
+use poptorch_compiler::{Compiler, DeviceKind, Error, Mode, Options, Session, TensorType};
 
 type Types<'a> = Vec<(&'a str, TensorType)>;
 
@@ -22,6 +22,12 @@ impl Step {
 
     pub(crate) fn trains(&self) -> bool {
         matches!(self.mode, Mode::Training | Mode::TrainingWithOutputs)
+    }
+
+    pub(crate) fn has_batch_statistics(&self) -> Result<bool, Error> {
+        let session = self.open(&Options::default().with_device(DeviceKind::Cpu).with_threads(1))?.0;
+        let is_norm = |name: &str| self.trains() && name.starts_with("batch_norm");
+        Ok(session.graph(self.mode)?.nodes().any(|(_, node)| is_norm(node.kind().name())))
     }
 
     /// The rows of its first input that has any axes.

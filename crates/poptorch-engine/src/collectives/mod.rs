@@ -22,6 +22,21 @@ pub trait Collectives: Debug + Send + Sync {
     /// Replaces each element by its sum over all ranks, all of which must get the same bits.
     fn all_reduce(&self, bucket: Bucket<'_>) -> Result<(), RankError>;
 
+    /// Sums what `fill` writes, and shows the sums to `drain`. Both get the bytes of `bucket`.
+    ///
+    /// A connection that needs memory of its own can save two copies by giving them that, sized and aligned alike.
+    fn all_reduce_between(
+        &self,
+        mut bucket: Bucket<'_>,
+        fill: &mut dyn FnMut(&mut [u8]),
+        drain: &mut dyn FnMut(&[u8]),
+    ) -> Result<(), RankError> {
+        fill(bucket.reborrow().into_bytes());
+        self.all_reduce(bucket.reborrow())?;
+        drain(bucket.into_bytes());
+        Ok(())
+    }
+
     /// Replaces `bytes` by those of the rank `root`.
     fn broadcast(&self, root: usize, bytes: &mut [u8]) -> Result<(), RankError>;
 }
@@ -41,6 +56,13 @@ impl<'a> Bucket<'a> {
         match self {
             Self::F32(_) => DType::F32,
             Self::F64(_) => DType::F64,
+        }
+    }
+
+    fn reborrow(&mut self) -> Bucket<'_> {
+        match self {
+            Self::F32(values) => Bucket::F32(values),
+            Self::F64(values) => Bucket::F64(values),
         }
     }
 
