@@ -83,7 +83,11 @@ def search(command: Command, name: str) -> None:
     build, example, flags = SEARCHES[name]
     command.export(name, build, example)
     found = command(f"fit {name}.onnx {flags} --batch-size {BATCH} --save-options {name}.toml")
-    print(f"{name}: {found['wall']:.1f} s for {found['plans_tried']} plans: {found['plan']}", *found["reasons"], sep="\n  ")
+    print(
+        f"{name}: {found['wall']:.1f} s for {found['plans_tried']} plans: {found['plan']}",
+        *found["reasons"],
+        sep="\n  ",
+    )
     profile = f"profile {name}.onnx {flags}"
     again = command(f"{profile} --options {name}.toml")
     if not again["fits"] or (again["cycles"], again["tile_bytes"]) != (found["cycles"], found["tile_bytes"]):

@@ -47,7 +47,7 @@ def test_a_model_that_needs_several_ipus_trains_under_its_plan():
     net, x = Net(128, 6), torch.randn(16, 128)
     model = trainer(net, on_one_tile())
     plan = poptorch.fit(model, (x,), {"target": x})
-    assert not model.isCompiled() and "pipelined" in str(plan).splitlines()[1] and "Runners-up" in str(plan)
+    assert not model.isCompiled() and "2 IPUs" in str(plan).splitlines()[1] and "Runners-up" in str(plan)
     assert plan.micro_batch_size * plan.options.Training.gradient_accumulation == 16
     model.destroy()
     model = assert_trains_as_eager(net, plan.options.logCycleCount(True), x)

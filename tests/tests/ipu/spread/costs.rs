@@ -105,3 +105,13 @@ fn what_overlaps_takes_less_time() {
     let phased = training(64, "execution_mode=Phased num_ipus=2");
     assert!(phased.cost().off_chip_cycles < phased.ops().iter().map(|op| op.cost.off_chip_cycles).sum::<u64>() * 4 / 5);
 }
+
+#[test]
+fn an_update_moves_only_the_gradient_of_a_shared_weight_between_ipus() {
+    let profile =
+        super::plain_tower().profile(Some(&adam()), 2, "gradient_accumulation=5 placement=0,0,1,1,2,2").unwrap();
+    let moved = profile.ops().iter().filter(|op| op.label.starts_with("Accum___") && op.cost.link_bytes > 0);
+    let moved: Vec<_> = moved.map(|op| (&*op.label, op.cost.link_bytes)).collect();
+    // It goes to the table's IPU, and zeros come back.
+    assert_eq!(moved, [("Accum___table___part1", 2 * 11 * 9 * 4)]);
+}

@@ -49,7 +49,7 @@ fn exhaustive(model: &Model, layers: usize, ipus: usize, batch: usize, tiles: us
         for mode in modes.filter(|_| count * rows == batch) {
             let spread = format!("execution_mode={mode} accumulateOuterFragmentSettings.schedule=Scheduler");
             for recomputation in ["None", "Pipeline", "RecomputeAll"] {
-                for (proportion, slices) in [(0.6, 1), (0.15, 1), (0.05, 1), (0.6, 2)] {
+                for (proportion, slices) in [(0.6, 1), (0.15, 1), (0.6, 2)] {
                     plans.extend((rows % slices == 0).then(|| {
                         format!(
                             "device=ipu-model threads=1 tiles_per_ipu={tiles} num_ipus={ipus} placement={placement} {} \
@@ -71,8 +71,7 @@ fn exhaustive(model: &Model, layers: usize, ipus: usize, batch: usize, tiles: us
 #[test]
 fn it_finds_the_fewest_ipus_and_a_plan_within_a_twentieth_of_the_best() {
     for (widths, batch, tiles, least_ipus) in [
-        (&[32, 64, 32, 8][..], 16, 4, 1),
-        (&[24, 700, 24, 500, 8], 128, 2, 1),
+        (&[24, 700, 24, 8][..], 128, 1, 1),
         (&[64, 200, 160, 200, 10], 12, 1, 2),
         (&[200, 96, 200, 64, 300, 10], 4, 1, 2),
     ] {

@@ -27,7 +27,7 @@ pub(super) struct Slot {
 pub(super) struct Slots {
     /// None is without nodes, unless it is the only one.
     pub(super) slots: Vec<Slot>,
-    /// `None` for what each part makes for itself: sources, views and widened copies.
+    /// `None` for what each part makes for itself: sources, fills, views and widened copies.
     pub(super) of_nodes: Vec<Option<usize>>,
     /// For each of the graph's updates, the slot that writes the state.
     pub(super) of_updates: Vec<usize>,
@@ -92,6 +92,7 @@ impl Slots {
 pub(super) fn is_copied(node: &Node) -> bool {
     match node.primitive() {
         None | Some(Primitive::View(_)) => true,
+        Some(Primitive::Map(_)) if node.inputs().is_empty() => node.outputs().len() == 1,
         Some(Primitive::Map(map)) => {
             is_cast(&map.expr)
                 && matches!(map.expr.args(), [DType::F16 | DType::BF16])

@@ -73,7 +73,9 @@ def fit(
         if found is not None and found.accumulates_in_half and not options._native(trains).is_set(MEAN_STRATEGY):
             options._state.set({MEAN_STRATEGY: "Running"})
         arguments, batching = Arguments(runner.model.signature, call), Batching.of(options)
-        key, count = ("gradient_accumulation", batching.accumulation) if trains else ("device_iterations", batching.steps)
+        key, count = (
+            ("gradient_accumulation", batching.accumulation) if trains else ("device_iterations", batching.steps)
+        )
         shapes = (batching.micro_shape(name, shape) for name, _, shape in arguments.tensors)
         batch = count * next((shape[0] for shape in shapes if shape), 1)
 
