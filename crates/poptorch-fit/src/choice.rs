@@ -21,9 +21,9 @@ pub(crate) struct Choice {
     pub(crate) boundaries: Vec<usize>,
     pub(crate) rows: usize,
     pub(crate) is_pipelined: bool,
-    /// Positions in the lists above.
+    /// Positions in the lists above, with a proportion for each IPU.
     pub(crate) recomputation: usize,
-    pub(crate) proportion: usize,
+    pub(crate) proportions: Vec<usize>,
     pub(crate) slices: usize,
     pub(crate) is_off_chip: [bool; 4],
     pub(crate) shards_optimizer: bool,
@@ -64,7 +64,7 @@ impl Space {
             choice.recomputation = 0;
         }
         if !self.is_open("available_memory_proportion") {
-            choice.proportion = 0;
+            choice.proportions.fill(0);
         }
         if !self.is_open("batchSerializationSettings.factor") || !choice.rows.is_multiple_of(choice.slices) {
             choice.slices = 1;
@@ -100,9 +100,8 @@ impl Space {
         if self.trains && self.is_open("autoRecomputation") {
             options = options.with_recomputation(RECOMPUTATIONS[choice.recomputation]);
         }
-        if choice.proportion > 0 {
-            options = (0..choice.ipus())
-                .fold(options, |options, ipu| options.with_memory_proportion(ipu, PROPORTIONS[choice.proportion]));
+        for (ipu, &at) in choice.proportions.iter().enumerate().filter(|&(_, &at)| at > 0) {
+            options = options.with_memory_proportion(ipu, PROPORTIONS[at]);
         }
         if choice.slices > 1 {
             options = options.with_batch_serialisation(choice.slices);
@@ -136,7 +135,11 @@ impl Space {
             _ => Some("all recomputed".into()),
         });
         words.extend((choice.slices > 1).then(|| format!("{} slices", choice.slices)));
-        words.extend((choice.proportion > 0).then(|| format!("memory proportion {}", PROPORTIONS[choice.proportion])));
+        if choice.proportions.iter().any(|&at| at > 0) {
+            let shown = if choice.proportions.iter().all(|&at| at == choice.proportions[0]) { 1 } else { ipus };
+            let values: Vec<_> = choice.proportions[..shown].iter().map(|&at| PROPORTIONS[at].to_string()).collect();
+            words.push(format!("memory proportion {}", values.join("/")));
+        }
         words.extend(choice.shards_optimizer.then(|| "optimizer state sharded".into()));
         words.extend(choice.off_chip().map(|(_, name)| format!("{name} off chip")));
         words.join(", ")

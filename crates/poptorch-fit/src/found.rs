@@ -54,9 +54,10 @@ impl Plan {
         self.fullness <= 1.0
     }
 
-    /// Whether it fits and is faster, or else comes closer to fitting.
+    /// Whether it fits and is faster, or else comes closer to fitting. Of two alike, that with less to say wins.
     pub(crate) fn beats(&self, other: &Self) -> bool {
-        (self.fullness.max(1.0), self.seconds) < (other.fullness.max(1.0), other.seconds)
+        let rank = |plan: &Self| (plan.fullness.max(1.0), plan.seconds, plan.summary.len());
+        rank(self) < rank(other)
     }
 }
 

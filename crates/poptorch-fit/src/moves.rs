@@ -8,6 +8,7 @@ use crate::trials::Trial;
 const SHARES: [f64; 3] = [0.6, 1.0, 0.35];
 /// How full a rebalanced IPU is meant to be at most. Estimates err, so the second is for when the first overshoots.
 const ROOMS: [f64; 2] = [0.99, 0.93];
+const NEAR: f64 = 1.1;
 const MOST_SLICES: usize = 8;
 
 /// A kind of change. The search learns which kinds pay for the model at hand.
@@ -21,6 +22,8 @@ pub(crate) enum Move {
     Pipeline(bool),
     Recomputation(usize),
     Proportion(usize),
+    Tighten,
+    Loosen,
     Slices { more: bool },
     OffChip(usize, bool),
     Sharding,
@@ -51,11 +54,19 @@ impl Origin<'_> {
     fn smaller(&self) -> Moves {
         let choice = self.choice;
         let mut moves = self.off_chip(true);
+        let tightened = self.reproportioned(Move::Tighten, |fullness, at| {
+            (at + usize::from(fullness > 1.0)).min(PROPORTIONS.len() - 1)
+        });
+        // It gains a few per cent at most, so it goes first only if that is enough.
+        let is_near = self.trial.plan.fullness() < NEAR;
+        moves.extend(is_near.then(|| tightened.clone()));
         moves.extend(SHARES.iter().flat_map(|&share| self.rebalanced(share, boundaries::for_memory)));
         moves.extend(self.resized(false));
         moves.push((Move::Pipeline(false), Choice { is_pipelined: false, ..choice.clone() }));
         moves.extend((choice.recomputation + 1..RECOMPUTATIONS.len()).map(|mode| self.recomputing(mode)));
-        moves.extend((choice.proportion + 1..PROPORTIONS.len()).take(2).map(|at| self.proportioned(at)));
+        let lowest = choice.proportions.iter().min().map_or(0, |at| at + 1);
+        moves.extend((lowest..PROPORTIONS.len()).take(2).map(|at| self.proportioned(at)));
+        moves.push(tightened);
         moves.push((Move::Sharding, Choice { shards_optimizer: true, ..choice.clone() }));
         let slices = (choice.slices + 1..=MOST_SLICES).find(|&slices| choice.rows.is_multiple_of(slices));
         moves.extend(slices.map(|slices| (Move::Slices { more: true }, Choice { slices, ..choice.clone() })));
@@ -75,7 +86,10 @@ impl Origin<'_> {
         for (&share, room) in SHARES[..2].iter().zip(ROOMS).filter(|_| choice.is_pipelined) {
             moves.extend(self.rebalanced(share, |loads, fixed| boundaries::for_time(loads, fixed, room)));
         }
-        moves.extend((0..choice.proportion).map(|at| self.proportioned(at)));
+        moves.push(
+            self.reproportioned(Move::Loosen, |fullness, at| at.saturating_sub(usize::from(fullness < ROOMS[1]))),
+        );
+        moves.extend((0..choice.proportions.iter().copied().max().unwrap_or(0)).map(|at| self.proportioned(at)));
         moves.push((Move::Slices { more: false }, Choice { slices: 1, ..choice.clone() }));
         moves.push((Move::Sharding, Choice { shards_optimizer: false, ..choice.clone() }));
         moves
@@ -119,7 +133,19 @@ impl Origin<'_> {
     }
 
     fn proportioned(&self, proportion: usize) -> (Move, Choice) {
-        (Move::Proportion(proportion), Choice { proportion, ..self.choice.clone() })
+        (
+            Move::Proportion(proportion),
+            Choice { proportions: vec![proportion; self.choice.ipus()], ..self.choice.clone() },
+        )
+    }
+
+    /// Each IPU with the proportion that `change` makes of its fullness and its present one.
+    fn reproportioned(&self, kind: Move, change: impl Fn(f64, usize) -> usize) -> (Move, Choice) {
+        let ipus = self.trial.figures.ipu_fullness.iter().zip(&self.choice.proportions);
+        (
+            kind,
+            Choice { proportions: ipus.map(|(&fullness, &at)| change(fullness, at)).collect(), ..self.choice.clone() },
+        )
     }
 
     fn off_chip(&self, is_off_chip: bool) -> Moves {

@@ -18,6 +18,7 @@ const WIDTH: usize = 4;
 /// The plans for one number of IPUs, times the steps of a plan's program; and the fewest and most of those plans.
 const EFFORT: usize = 240_000;
 const PLANS: std::ops::RangeInclusive<usize> = 32..=400;
+const FAR_TOO_LARGE: f64 = 4.0;
 /// A move has paid if it leaves less than this of what it was to lower.
 const PAYING: f64 = 0.998;
 /// The rounds of improvement that are made even when time is up.
@@ -118,7 +119,7 @@ impl Search<'_, '_> {
         self.misses.remove(&Move::Rebalance);
         let lean = Choice {
             recomputation: 1,
-            proportion: 2,
+            proportions: vec![2; ipus],
             ..self.plain(ipus, boundaries::for_memory(&self.loads, &vec![0.0; ipus]))
         };
         let lean = Choice { is_off_chip: [self.space.allows_off_chip; 4], shards_optimizer: true, ..lean };
@@ -159,14 +160,17 @@ impl Search<'_, '_> {
         let end = self.trials.all.len() + self.plans(ipus);
         let promise =
             |trial: &Trial| trial.plan.seconds() * (1.0 + OVERFLOW_PENALTY * (trial.plan.fullness() - 1.0).max(0.0));
-        let has_time = |deadline: Option<Instant>| deadline.is_none_or(|deadline| Instant::now() < deadline);
         self.misses.clear();
         for round in 0.. {
-            let may_go_on = round < LEAST_ROUNDS || (self.trials.all.len() < end && has_time(self.deadline));
-            if !may_go_on || !self.advance(ipus, promise)? {
+            // It gives up after many plans that brought nothing.
+            let since_best = self.trials.all.len() - self.trials.best.as_ref().map_or(0, |(at, _)| *at);
+            let is_worth_it = self.trials.all.len() < end && since_best < self.plans(ipus) / 2;
+            self.trials.deadline = self.deadline.filter(|_| round >= LEAST_ROUNDS);
+            if (round >= LEAST_ROUNDS && !is_worth_it) || self.trials.is_late() || !self.advance(ipus, promise)? {
                 break;
             }
         }
+        self.trials.deadline = None;
         self.weigh_even_splits(ipus)
     }
 
@@ -188,7 +192,7 @@ impl Search<'_, '_> {
             let mut moves = neighbours(&self.space, &self.loads, trial);
             moves.sort_by_key(|(kind, _)| self.misses.get(kind).copied().unwrap_or(0));
             for (kind, choice) in moves {
-                if next.len() < WIDTH && self.trials.is_new(&choice) && next.iter().all(|it| it.2 != choice) {
+                if next.len() < WIDTH && self.is_worth_weighing(&choice) && next.iter().all(|it| it.2 != choice) {
                     next.push((kind, rank(trial), choice));
                 }
             }
@@ -206,6 +210,16 @@ impl Search<'_, '_> {
             *misses = if has_paid { 0 } else { *misses + 1 };
         }
         Ok(!next.is_empty())
+    }
+
+    /// Whether it is new, and no like plan has shown its micro-batch to be far too large.
+    fn is_worth_weighing(&self, choice: &Choice) -> bool {
+        let fullness = |trial: &Trial| trial.plan.fullness();
+        let least = |rows: Option<usize>| {
+            let like = self.on(choice.ipus()).filter(|it| rows.is_none_or(|rows| it.choice.rows == rows));
+            like.map(fullness).reduce(f64::min).unwrap_or(0.0).max(1.0)
+        };
+        self.trials.is_new(choice) && least(Some(choice.rows)) < FAR_TOO_LARGE * least(None)
     }
 
     fn weigh(&mut self, ipus: usize, choices: Vec<Choice>) -> Result<(), FitError> {
@@ -227,7 +241,7 @@ impl Search<'_, '_> {
             rows,
             is_pipelined: true,
             recomputation: 0,
-            proportion: 0,
+            proportions: vec![0; ipus],
             slices: 1,
             is_off_chip,
             shards_optimizer: false,

@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::thread;
+use std::time::Instant;
 
 use poptorch_compiler::{Error, Options, Profile};
 use poptorch_model::MemoryKind;
@@ -37,6 +38,8 @@ pub(crate) struct Trials<'a> {
     pub(crate) steps: Steps<'a>,
     pub(crate) all: Vec<Trial>,
     seen: HashSet<Choice>,
+    /// After this, no more plans are begun.
+    pub(crate) deadline: Option<Instant>,
     /// The first reason why a choice could not be compiled.
     pub(crate) refusal: Option<Error>,
     /// The position of the best plan so far, whose profile alone is kept.
@@ -45,11 +48,15 @@ pub(crate) struct Trials<'a> {
 
 impl<'a> Trials<'a> {
     pub(crate) fn new(steps: Steps<'a>) -> Self {
-        Self { steps, all: Vec::new(), seen: HashSet::new(), refusal: None, best: None }
+        Self { steps, all: Vec::new(), seen: HashSet::new(), deadline: None, refusal: None, best: None }
     }
 
     pub(crate) fn is_new(&self, choice: &Choice) -> bool {
         !self.seen.contains(choice)
+    }
+
+    pub(crate) fn is_late(&self) -> bool {
+        has_passed(self.deadline)
     }
 
     /// Weighs those of `choices` that are new, side by side.
@@ -62,11 +69,13 @@ impl<'a> Trials<'a> {
         }
         let threads =
             space.base.threads().unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
-        let next = AtomicUsize::new(0);
+        let (next, deadline) = (AtomicUsize::new(0), self.deadline);
         // What a trial warns of is no news of the plan that is chosen.
         let work = || {
             let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::default());
-            while let Some((options, step, _, outcome)) = jobs.get(next.fetch_add(1, Relaxed)) {
+            while let Some((options, step, _, outcome)) =
+                jobs.get(next.fetch_add(1, Relaxed)).filter(|_| !has_passed(deadline))
+            {
                 outcome.get_or_init(|| profile(step, options));
             }
         };
@@ -75,9 +84,10 @@ impl<'a> Trials<'a> {
             work();
         });
         for (options, step, choice, outcome) in jobs {
-            match outcome.into_inner().expect("every job has been done") {
-                Ok(profile) => self.record(space, choice, options, &step, profile),
-                Err(error) => _ = self.refusal.get_or_insert(error),
+            match outcome.into_inner() {
+                Some(Ok(profile)) => self.record(space, choice, options, &step, profile),
+                Some(Err(error)) => _ = self.refusal.get_or_insert(error),
+                None => _ = self.seen.remove(&choice),
             }
         }
     }
@@ -95,7 +105,11 @@ impl<'a> Trials<'a> {
     }
 }
 
-fn profile(step: &Arc<Step>, options: &Options) -> Result<Profile, Error> {
+fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+fn profile(step: &Step, options: &Options) -> Result<Profile, Error> {
     // Nothing runs, so it needs neither workers nor a device that others may want.
     let options = options.clone().with_threads(1).with_connection_type(poptorch_compiler::ConnectionType::OnDemand);
     let (session, inputs) = step.open(&options)?;

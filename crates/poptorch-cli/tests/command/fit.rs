@@ -47,7 +47,8 @@ fn training_under_a_plan_logs_the_losses_of_the_plain_run() {
     folder.run(&format!("{TRAIN} --batch-size 6 --steps 5"), 0);
     let plain = losses(&folder);
     let fit = "fit deep.onnx --optimizer sgd --batch-size 6 --tiles 2 --ipus 2 --option execution_mode=Pipelined";
-    let (found, text) = (folder.json(fit), folder.run(&format!("{fit} --save-options plan.toml"), 0).0);
+    let (found, text) = (folder.json(fit), folder.run(&format!("{fit} --save-options plan.toml --html page"), 0).0);
+    assert!(fs::read_to_string(folder.path("page")).unwrap().contains(found["plan"].as_str().unwrap()));
     assert!(["Plan\n", "Why\n", "Runners-up\n", "--options plan.toml"].iter().all(|it| text.contains(it)), "{text}");
     let trained = folder.json(&format!("{TRAIN} --steps 5 --options plan.toml"));
     assert!(trained["batch_size"] == found["batch_size"] && found["batch_size"] != 6);
