@@ -7,7 +7,6 @@ The models have random weights, and are exported once into the folder.
 
 import argparse
 import json
-import os
 import subprocess
 import time
 import tomllib
@@ -28,7 +27,8 @@ class Gpt2(nn.Module):
         super().__init__()
         import transformers
 
-        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, attn_implementation="eager"))
+        config = transformers.AutoConfig.for_model("gpt2", use_cache=False, attn_implementation="eager")
+        self.model = transformers.GPT2LMHeadModel(config)
 
     def forward(self, words: torch.Tensor) -> Any:
         return self.model(words, attention_mask=torch.ones_like(words)).logits
@@ -64,9 +64,9 @@ class Command:
 
     def __call__(self, line: str) -> dict[str, Any]:
         """Its JSON, with the `wall` seconds and the `resident` bytes that it took."""
-        words = ["/usr/bin/time", "--format=%M", "--output=resident", self.program, *line.split(), "--json"]
+        words = ["/usr/bin/time", "--format=%M", "--output=resident", str(self.program), *line.split(), "--json"]
         start = time.perf_counter()
-        done = subprocess.run(list(map(os.fspath, words)), cwd=self.folder, stdout=subprocess.PIPE, check=False)
+        done = subprocess.run(words, cwd=self.folder, stdout=subprocess.PIPE, check=False)
         seconds, kibibytes = time.perf_counter() - start, (self.folder / "resident").read_text().split()[-1]
         return {**json.loads(done.stdout), "wall": seconds, "resident": 1024 * int(kibibytes)}
 

@@ -130,9 +130,7 @@ fn on_ipus(args: &FitArgs, found: &Found) -> Result<(Report, Option<Options>)> {
     report.key("runners_up", found.runners_up().iter().map(keys).collect::<Vec<_>>());
     report.note("");
     found.to_string().lines().for_each(|line| _ = report.note(harmless(line)));
-    if let Some(refusal) = found.profile().refusal() {
-        report.fail(format!("nothing fits. In the closest plan ({}), {refusal}", best.summary()));
-    }
+    found.refusal().into_iter().for_each(|reason| report.fail(reason));
     Ok((report, best.fits().then(|| best.options().clone())))
 }
 
@@ -140,9 +138,14 @@ fn on_ipus(args: &FitArgs, found: &Found) -> Result<(Report, Option<Options>)> {
 pub(crate) fn shown_on(page: Page, found: &Found) -> Page {
     let title = if found.best().fits() { "The plan, and the runners-up" } else { "The closest plans" };
     let table = Table::new(title, ["Plan", "Time", "Fullest tile"]).with_note(&found.reasons().join(" "));
-    let row = |plan: &Plan| {
-        [plan.summary().into(), format!("{:.3} ms", 1e3 * plan.seconds()), format!("{:.1}%", 100.0 * plan.fullness())]
+    let row = |(at, plan): (usize, &Plan)| {
+        let mark = if at == 0 && plan.fits() { "Chosen: " } else { "" };
+        [
+            format!("{mark}{}", plan.summary()),
+            format!("{:.3} ms", 1e3 * plan.seconds()),
+            format!("{:.1}%", 100.0 * plan.fullness()),
+        ]
     };
     let plans = [found.best()].into_iter().chain(found.runners_up());
-    page.with_fact("Plan", found.best().summary()).with_table(plans.map(row).fold(table, Table::with_row))
+    page.with_fact("Plan", found.best().summary()).with_table(plans.enumerate().map(row).fold(table, Table::with_row))
 }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use poptorch_compiler::{Compiler, Graph, Optimizer, Options, Session};
 use poptorch_data::Dataset;
+use poptorch_onnx::OnnxModel;
 use poptorch_options::SyntheticData;
 use poptorch_tensor::{Shape, Tensor, TensorType};
 use poptorch_train::{Loss, Training, open_batch};
@@ -61,8 +62,9 @@ pub(crate) fn optimizer(args: &TrainingArgs) -> Result<Option<Optimizer>> {
 
 impl Workload {
     pub(crate) fn open(args: &ModelArgs, training: &TrainingArgs, options: Options) -> Result<Self> {
-        let mut model = Model::open(args, poptorch_onnx::OnnxModel::graph)?;
         let trains = Some(training).filter(|training| training.optimizer.name.is_some());
+        let mut model =
+            Model::open(args, if trains.is_some() { OnnxModel::graph_for_training } else { OnnxModel::graph })?;
         let options = crate::micro_batches::cut(&mut model, options, trains)?;
         let given = Given::read(&model, &args.inputs, training.labels.as_deref())?;
         if options.synthetic_data() != SyntheticData::Off && !given.paths.is_empty() {

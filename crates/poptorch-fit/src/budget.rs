@@ -28,11 +28,18 @@ pub(crate) fn search(Fit { mut steps, options, .. }: Fit, bytes: u64) -> Result<
     if let Some(kind) = options.device().filter(|&kind| kind != DeviceKind::Cpu) {
         return Err(FitError::BudgetOnTiles { device: kind.name() });
     }
+    // Validation would otherwise keep a packed copy of the weights.
+    let may_pack = options.is_set("max_packed_megabytes") == Ok(true);
+    let options = if may_pack { options } else { options.with_max_packed_megabytes(0) };
     let (given, batch) = (steps.first.rows(), steps.batch(&options));
     let may_recompute = steps.first.trains() && options.recomputation().is_none();
     let recomputations = [None, Some(Recomputation::RecomputeAll)].into_iter().take(1 + usize::from(may_recompute));
     let mut least: Option<MemoryPlan> = None;
-    for rows in steps.sizes(&options).into_iter().rev().filter(|&rows| rows <= given) {
+    let (sizes, mut checked) = (steps.sizes(&options), None);
+    for &rows in sizes.iter().rev().filter(|&&rows| rows <= given) {
+        if rows < given && !checked.get_or_insert_with(|| steps.checked(sizes.clone())).contains(&rows) {
+            break;
+        }
         let Some(step) = steps.of(rows) else { continue };
         for recomputation in recomputations.clone() {
             let options = recomputation.into_iter().fold(options.clone(), Options::with_recomputation);

@@ -15,6 +15,8 @@ pub(crate) type Watcher<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 ///
 /// The rows of a whole step stay as they are: those of the step's micro-batch, times `gradient_accumulation` in
 /// training or `device_iterations` in inference. Every other option that is set stays too, and is not searched.
+///
+/// The micro-batch stays if, on made-up data, cutting it changes the loss or an output.
 #[must_use]
 pub struct Fit<'a> {
     pub(crate) steps: Steps<'a>,
@@ -36,7 +38,7 @@ pub struct Progress<'a> {
 impl<'a> Fit<'a> {
     /// A search for the best way to run `step`. Other micro-batches are tried if its model takes them.
     pub fn new(step: Step) -> Self {
-        let steps = Steps { first: Arc::new(step), others: HashMap::new(), maker: None };
+        let steps = Steps { first: Arc::new(step), others: HashMap::new(), maker: None, stand_in: None };
         let watcher = Box::new(|_: Progress| ControlFlow::Continue(()));
         Self { steps, options: Options::default(), time_limit: Duration::from_secs(50), watcher }
     }
@@ -53,6 +55,16 @@ impl<'a> Fit<'a> {
         make: impl FnMut(usize) -> Result<Step, Box<dyn std::error::Error + Send + Sync>> + 'a,
     ) -> Self {
         self.steps.maker = Some(Box::new(make));
+        self
+    }
+
+    /// Has `make` give the steps on which cutting is checked, for a model whose dropouts and batch norms act as in
+    /// training even when it is evaluated.
+    pub fn checked_on(
+        mut self,
+        make: impl FnMut(usize) -> Result<Step, Box<dyn std::error::Error + Send + Sync>> + 'a,
+    ) -> Self {
+        self.steps.stand_in = Some(Box::new(make));
         self
     }
 
@@ -93,6 +105,7 @@ pub(crate) struct Steps<'a> {
     pub(crate) first: Arc<Step>,
     others: HashMap<usize, Option<Arc<Step>>>,
     maker: Option<Box<Maker<'a>>>,
+    stand_in: Option<Box<Maker<'a>>>,
 }
 
 impl Steps<'_> {
@@ -127,12 +140,31 @@ impl Steps<'_> {
         all.filter(|&rows| rows == self.first.rows() || (is_open && rows.is_multiple_of(slices))).collect()
     }
 
+    /// Those of `sizes` that give the same results as the step that was given: all, or only its own.
+    pub(crate) fn checked(&mut self, sizes: Vec<usize>) -> Vec<usize> {
+        let mut step = |rows: usize| match &mut self.stand_in {
+            Some(make) => make(rows).ok().map(Arc::new),
+            None => self.of(rows),
+        };
+        let mut steps = sizes.iter().filter(|_| sizes.len() > 1).filter_map(|&rows| step(rows));
+        let Some(part) = steps.next() else { return vec![self.first.rows()] };
+        // Two rows may agree by chance where four do not.
+        let wholes = steps.filter(|whole| whole.rows().is_multiple_of(part.rows()));
+        let whole = wholes.take(if part.rows() == 1 { 2 } else { 1 }).last();
+        let unchecked = || Some("the model takes no other size that could be checked".into());
+        let Some(objection) = whole.map_or_else(unchecked, |whole| crate::probe::objection(&whole, &part)) else {
+            return sizes;
+        };
+        tracing::warn!("the micro-batch stays at {} rows, as {objection}", self.first.rows());
+        vec![self.first.rows()]
+    }
+
     /// Warns if micro-batches of so many `rows` train another model than those that were given.
     pub(crate) fn warn_of_norms(&self, rows: usize) -> Result<(), FitError> {
         let given = self.first.rows();
         if rows != given && self.first.has_batch_statistics()? {
             tracing::warn!(
-                "the plan's batch norms take their statistics over {rows} rows, not {given}; \
+                "the plan's batch norms take their statistics over batches of {rows}, not {given}; \
                  to keep those, set the option `micro_batch_size`"
             );
         }

@@ -85,6 +85,7 @@ impl Found {
         all.sort_by(|a, b| key(&a.1).partial_cmp(&key(&b.1)).unwrap_or(std::cmp::Ordering::Equal));
         let ipus = best.options.num_ipus();
         let peers: Vec<_> = all.iter().filter(|(_, plan)| plan.options.num_ipus() == ipus).collect();
+        let noun = if ipus == 1 { "IPU" } else { "IPUs" };
         let mut reasons = Vec::new();
         if best.fits() {
             let fewer = all.iter().map(|it| &it.1).filter(|plan| plan.options.num_ipus() < ipus);
@@ -97,7 +98,7 @@ impl Found {
             }));
             let fitting = peers.iter().filter(|(_, plan)| plan.fits()).count();
             reasons.push(format!(
-                "Of {} plans on as many IPUs, {} fitted, and none of those is faster.",
+                "Of {} plans on {ipus} {noun}, {} fitted, and none of those is faster.",
                 peers.len() + 1,
                 fitting + 1
             ));
@@ -115,18 +116,7 @@ impl Found {
                 "None of {tried} plans fits. This is the closest, and needs {} of a tile.",
                 percent(best.fullness)
             ));
-            reasons.extend(profile.worst_tile_tensors().first().map(|tensor| {
-                let (name, share) = (
-                    tensor.name.escape_debug(),
-                    tensor.worst_tile_bytes as f64 / profile.target().bytes_per_tile as f64,
-                );
-                format!(
-                    "In the way is `{name}` {}, which takes {} of tile {}.",
-                    tensor.ty,
-                    percent(share),
-                    profile.worst_tile()
-                )
-            }));
+            reasons.extend(obstacle(&profile));
         }
         // Many plans differ in a setting that changes nothing.
         let mut runners_up: Vec<_> =
@@ -156,6 +146,13 @@ impl Found {
         &self.reasons
     }
 
+    /// If nothing fits, what is in the way and what the search cannot try by itself.
+    pub fn refusal(&self) -> Option<String> {
+        let cure =
+            "Allow more IPUs or tiles, unset any option that binds the search, or make the model or its inputs smaller";
+        (!self.best.fits()).then(|| format!("nothing fits ({}). {} {cure}", self.best.summary, self.reasons.join(" ")))
+    }
+
     /// The number of plans that were weighed.
     pub fn tried(&self) -> usize {
         self.tried
@@ -171,6 +168,21 @@ impl fmt::Display for Found {
         }
         self.runners_up.iter().try_for_each(|plan| write!(f, "\n{plan}"))
     }
+}
+
+/// The largest tensor on the fullest tile at its peak, and what takes most of that tile.
+fn obstacle(profile: &Profile) -> Option<String> {
+    let share = |bytes: u64| percent(bytes as f64 / profile.target().bytes_per_tile as f64);
+    let (tensors, tile) = (profile.worst_tile_tensors(), profile.worst_tile());
+    let (tensor, (kind, held)) = (tensors.first()?, profile.tile_memory()[tile].kinds().max_by_key(|it| it.1)?);
+    Some(format!(
+        "In the way is \"{}\" {}, the largest tensor at the peak of tile {tile}, with {} of it; {} take {} in all.",
+        tensor.name.escape_debug(),
+        tensor.ty,
+        share(tensor.worst_tile_bytes),
+        kind.name(),
+        share(held)
+    ))
 }
 
 fn percent(share: f64) -> String {

@@ -30,6 +30,7 @@ mod error;
 mod fit;
 mod found;
 mod moves;
+mod probe;
 mod search;
 mod step;
 mod trials;

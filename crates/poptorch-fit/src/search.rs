@@ -28,13 +28,14 @@ const HOPELESS: f64 = 1.15;
 /// A plan that overfills a tile by a tenth is taken to be as promising as one that fits and takes 1.5 times as long.
 const OVERFLOW_PENALTY: f64 = 5.0;
 
-pub(crate) fn search(Fit { steps, options, time_limit, mut watcher }: Fit) -> Result<Found, FitError> {
+pub(crate) fn search(Fit { mut steps, options, time_limit, mut watcher }: Fit) -> Result<Found, FitError> {
     let (deadline, base) = (Instant::now().checked_add(time_limit), with_tiles(options)?);
     let (session, inputs) =
         steps.first.open(&base.clone().with_connection_type(poptorch_compiler::ConnectionType::OnDemand))?;
     let (layers, given_ipus) = (session.layers(steps.first.mode, &inputs)?, session.options().num_ipus());
     let (trains, batch, sizes) = (steps.first.trains(), steps.batch(&base), steps.sizes(&base));
     drop(session);
+    let sizes = steps.checked(sizes);
     let space = Space { base, trains, layers: layers.len(), batch, sizes, allows_off_chip: false };
     let counts =
         match space.is_open("num_ipus") && space.is_open("placement") && space.base.virtual_graph_mode().is_none() {

@@ -7,7 +7,7 @@ type Types<'a> = Vec<(&'a str, TensorType)>;
 pub struct Step {
     compiler: Compiler,
     pub(crate) mode: Mode,
-    inputs: Vec<(String, TensorType)>,
+    pub(crate) inputs: Vec<(String, TensorType)>,
 }
 
 impl Step {

@@ -22,7 +22,7 @@ type Outcome = (String, usize, Option<f64>, Option<u64>, String);
 
 /// Searches on IPUs for at most `seconds`, or on the CPU if there is a `max_memory`. It raises if nothing fits.
 ///
-/// `capture(rows)` gives a micro-batch's graph and tensors like its inputs; for `None`, as the options cut the call.
+/// `capture(rows, is_evaluated)` gives a micro-batch's graph and tensors like its inputs; for `None`, as the options cut the call.
 #[pyfunction]
 fn fit(
     py: Python<'_>,
@@ -33,9 +33,9 @@ fn fit(
     seconds: f64,
     show: Py<PyAny>,
 ) -> PyResult<Outcome> {
-    let step = |rows: Option<usize>| {
+    let step = |rows: Option<usize>, is_evaluated: bool| {
         Python::attach(|py| {
-            let found = capture.bind(py).call1((rows,))?;
+            let found = capture.bind(py).call1((rows, is_evaluated))?;
             let (mut graph, inputs): (PyRefMut<'_, Graph>, Vec<HostTensor<'_>>) = found.extract()?;
             let graph = std::mem::take(&mut graph.0);
             let types = graph.inputs().zip(&inputs).map(|((_, it), given)| Ok((it.name.clone(), given.buffer()?.ty())));
@@ -54,7 +54,9 @@ fn fit(
             raised = Python::attach(|py| py.check_signals().and_then(|()| show.call1(py, (line,)))).err();
             if raised.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let fit = Fit::new(step(None)?).options(options.0.clone()).other_sizes(|rows| Ok(step(Some(rows))?));
+        let fit =
+            Fit::new(step(None, false)?).options(options.0.clone()).other_sizes(|rows| Ok(step(Some(rows), false)?));
+        let fit = fit.checked_on(|rows| Ok(step(Some(rows), true)?));
         if let Some(bytes) = max_memory {
             let plan = fit.within(bytes).or_raise()?;
             let text = format!("{plan}, needs {} bytes; the plain run needs {}", plan.peak_bytes, plan.plain_bytes);
@@ -68,9 +70,9 @@ fn fit(
             found => found.or_raise()?,
         };
         let best = found.best();
-        match found.profile().refusal() {
+        match found.refusal() {
             None => Ok((best.options().to_toml(), best.rows(), Some(best.seconds()), None, found.to_string())),
-            Some(refusal) => Err(error(format!("nothing fits: {refusal}\n\n{found}"))),
+            Some(refusal) => Err(error(format!("{refusal}\n\n{found}"))),
         }
     };
     py.detach(|| guarded(search))

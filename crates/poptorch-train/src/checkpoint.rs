@@ -98,7 +98,7 @@ impl Trainer {
             check_writable(&path)?;
             if resumes { read(&path).map_err(refusal) } else { Ok(None) }
         })?;
-        bytes.map_or(Ok(()), |bytes| self.restore(&bytes).map_err(refusal))
+        bytes.map_or(Ok(()), |bytes| self.restore(bytes).map_err(refusal))
     }
 
     /// Saves a checkpoint if the last `step` ends a period, or `is_last`.
@@ -131,8 +131,8 @@ impl Trainer {
         Ok(FORMAT.write(path, &[&header[..]].into_iter().chain(tensors).collect::<Vec<_>>())?)
     }
 
-    fn restore(&mut self, bytes: &[u8]) -> Result<(), CheckpointProblem> {
-        let parts = FORMAT.split(bytes).map_err(|problem| match problem {
+    fn restore(&mut self, mut bytes: Vec<u8>) -> Result<(), CheckpointProblem> {
+        let parts = FORMAT.split(&bytes).map_err(|problem| match problem {
             ContainerProblem::Foreign => CheckpointProblem::Foreign,
             ContainerProblem::Version { found, known } => CheckpointProblem::Version { found, known },
             _ => damaged(problem),
@@ -149,16 +149,28 @@ impl Trainer {
             return Err(CheckpointProblem::Mismatch { what, saved, found });
         }
 
+        let start_of = |part: &[u8]| part.as_ptr().addr() - bytes.as_ptr().addr();
+        let mut places: Vec<_> = parts.map(|part| start_of(part)..start_of(part) + part.len()).collect();
+        let listed = header.weights.len() + header.optimizer_state.len();
+        if places.len() != listed {
+            return Err(damaged(format!("it has {} of {listed} tensors", places.len())));
+        }
+        // From the end, so that the file's bytes shrink as the tensors grow.
         let mut take = |listed: Vec<Listed>, expected: usize| {
-            let tensors = listed.into_iter().zip(&mut parts).map(|((name, dtype, shape), bytes)| {
-                Tensor::from_bytes(TensorType::new(dtype, shape), bytes).map(|tensor| (name, tensor))
-            });
-            let tensors: Weights = tensors.collect::<Result<_, _>>().map_err(damaged)?;
+            let mut tensors = Vec::new();
+            for ((name, dtype, shape), place) in listed.into_iter().rev().zip(std::iter::from_fn(|| places.pop())) {
+                let tensor =
+                    Tensor::from_bytes(TensorType::new(dtype, shape), &bytes[place.clone()]).map_err(damaged)?;
+                tensors.push((name, tensor));
+                bytes.truncate(place.start);
+                bytes.shrink_to_fit();
+            }
+            let tensors: Weights = tensors.into_iter().rev().collect();
             let found = tensors.len();
             if found == expected { Ok(tensors) } else { Err(damaged(format!("it has {found} of {expected} tensors"))) }
         };
-        let weights = take(header.weights, self.session.weights().len())?;
         let state = take(header.optimizer_state, self.session.optimizer_state().map_err(damaged)?.len())?;
+        let weights = take(header.weights, self.session.weights().len())?;
         let [seed, drawn] = header.random_state;
         self.session.set_weights(&weights).map_err(damaged)?;
         self.session.set_optimizer_state(&state).map_err(damaged)?;

@@ -51,7 +51,7 @@ def test_a_model_that_needs_several_ipus_trains_under_its_plan():
     assert plan.micro_batch_size * plan.options.Training.gradient_accumulation == 16
     model.destroy()
     model = assert_trains_as_eager(net, plan.options.logCycleCount(True), x)
-    assert model.cycleCount() == pytest.approx(plan.seconds * 1.33e9, rel=1e-6)
+    assert model.cycleCount() == pytest.approx(plan.seconds * 1.325e9, rel=1e-6)
 
 
 def test_inference_on_a_fixed_number_of_ipus():
@@ -80,3 +80,49 @@ def test_what_cannot_fit_is_an_error():
         poptorch.fit(trainer(Net(512, 2)), (x, x), max_memory=1000)
     with pytest.raises(TypeError, match="trainingModel"):
         poptorch.fit(Net(512, 2), (x, x))
+
+
+class Scored(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Dropout(0.1), nn.Linear(256, 4))
+        self.loss = loss
+
+    def forward(self, x, labels, mask):
+        logits = self.layers(x)
+        return (logits, self.loss(logits, labels, mask)) if self.training else logits
+
+
+def masked(logits, labels, mask):
+    losses = nn.functional.cross_entropy(logits, labels, reduction="none")
+    return poptorch.identity_loss((losses * mask).sum() / mask.sum(), "none")
+
+
+@pytest.mark.parametrize(
+    ("loss", "label", "is_cut"),
+    [
+        (lambda logits, labels, _: nn.functional.cross_entropy(logits, labels), 1, True),
+        (lambda logits, labels, _: nn.functional.cross_entropy(logits, labels), -100, False),
+        (lambda logits, labels, _: nn.functional.cross_entropy(logits, labels, reduction="sum"), 1, False),
+        (masked, 1, False),
+    ],
+)
+def test_a_batch_is_cut_only_if_the_loss_is_a_plain_mean(loss, label, is_cut):
+    net, call = Scored(loss), (torch.randn(2048, 8), torch.tensor([label, 2] * 1024), torch.ones(2048))
+    model = trainer(net)
+    budget = poptorch.fit(model, call, max_memory=2**40).peak_bytes // 8
+    if is_cut:
+        plan = poptorch.fit(model, call, max_memory=budget)
+        model.destroy()
+        assert plan.micro_batch_size < 2048 == len(trainer(net, plan.options)(*call)[0])
+    else:
+        with pytest.raises(poptorch.Error, match="1 x 2048 rows"):
+            poptorch.fit(model, call, max_memory=budget)
+
+
+def test_rows_that_affect_each_other_stay_together():
+    net, x = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 8), nn.Softmax(0)), torch.randn(4096, 8)
+    with pytest.raises(poptorch.Error, match="1 x 4096 rows"):
+        poptorch.fit(poptorch.inferenceModel(net), x, max_memory=200_000)
+    assert poptorch.fit(poptorch.inferenceModel(net[:2]), x, max_memory=1_000_000).micro_batch_size < 4096

@@ -94,7 +94,7 @@ class Session:
     def save(self, path: str, metadata: bytes) -> None: ...
 
 def fit(
-    capture: Callable[[int | None], tuple[Graph, list[torch.Tensor]]],
+    capture: Callable[[int | None, bool], tuple[Graph, list[torch.Tensor]]],
     options: Options,
     optimizer: Optimizer | None,
     max_memory: int | None,

@@ -4,13 +4,16 @@ import shutil
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import _core, _optim
+from .._logging import logger
 from .._options.groups import MEAN_STRATEGY
+from ..enums import OutputMode
 from ..options import Options
 from ..poptorch_core import Error
 from .arguments import Arguments
@@ -79,13 +82,28 @@ def fit(
         shapes = (batching.micro_shape(name, shape) for name, _, shape in arguments.tensors)
         batch = count * next((shape[0] for shape in shapes if shape), 1)
 
-        def captured(rows: int | None) -> tuple[_core.Graph, list[torch.Tensor]]:
-            cut = options.clone()
+        if trains and any(_has_ignored_labels(tensor) for tensor in arguments.collect(call)):
+            logger.warning("the micro-batch keeps its rows, as labels of -100 would weigh smaller ones unevenly")
+            options._state.set({"micro_batch_size": batch // count})
+        if trains and count == 1 and not options._native(trains).is_set("output_mode"):
+            # Or a call would return only the rows of the last micro-batch.
+            options.outputMode(OutputMode.All)
+
+        def captured(rows: int | None, is_evaluated: bool) -> tuple[_core.Graph, list[torch.Tensor]]:
+            cut, modes = options.clone(), runner.model.modes()
             cut._state.set({} if rows is None else {key: batch // rows})
-            recipe = Recipe(runner.model, cut, None if found is None else found.trained, runner.model.modes(), None)
-            micro_shape = Batching.of(cut).micro_shape
+            micro_shape, trained = Batching.of(cut).micro_shape, None if found is None else found.trained
             blanks = [torch.empty(micro_shape(name, shape), dtype=dtype) for name, dtype, shape in arguments.tensors]
-            return capture(recipe, arguments, is_first=rows is None).graph, blanks
+
+            def graph(own: dict[str, bool]) -> _core.Graph:
+                return capture(Recipe(runner.model, cut, trained, own, None), arguments, is_first=rows is None).graph
+
+            if not (is_evaluated and trains):
+                return graph(modes), blanks
+            # Often a module returns its loss only in training, so the outermost may have to train.
+            with suppress(Exception):
+                return graph(dict.fromkeys(modes, False)), blanks
+            return graph({name: name == "" and mode for name, mode in modes.items()}), blanks
 
         def show(line: str) -> None:
             if options._shows_progress and sys.stderr is not None and sys.stderr.isatty():
@@ -102,6 +120,10 @@ def fit(
     # A call's own rows say how large a micro-batch is.
     options._state.set({**chosen, "micro_batch_size": None})
     return Plan(options, rows, time, peak_bytes, text)
+
+
+def _has_ignored_labels(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and bool((tensor == -100).any())
 
 
 def _settings(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
