@@ -42,8 +42,8 @@ SEARCHES = {
     "gpt-2": (Gpt2, WORDS, "--optimizer adamw"),
 }
 BATCH = 64
-#: As shares of what the plain run is measured to take.
-BUDGETS = [0.9, 0.8]
+#: Each batch size, and its budget as a share of what the plain run is measured to take.
+BUDGETS = [(16, 0.95), (64, 0.7)]
 
 
 def main() -> None:
@@ -104,16 +104,17 @@ def budget(command: Command) -> None:
     command.export("minilm", lambda: bert(384, 6), WORDS[:, :64])
     random = np.random.default_rng(0)
     np.savez(command.folder / "words.npz", x=random.integers(30522, size=(64, 64)), y=random.integers(2, size=64))
-    train = "train minilm.onnx --input words.npz --labels y --batch-size 16 --steps 8 --save out.onnx --log log"
+    train = "train minilm.onnx --input words.npz --labels y --steps 8 --save out.onnx --log log"
 
     def run(flags: str) -> tuple[dict[str, Any], Any]:
         outcome, lines = command(f"{train} {flags}"), (command.folder / "log").read_text().splitlines()
         return outcome, np.array([json.loads(line)["loss"] for line in lines])
 
-    plain, losses = run("")
-    print(f"train-minilm: plain, {plain['resident'] >> 20} MiB resident, {plain['wall']:.1f} s")
-    for limit in (int(share * plain["resident"]) for share in BUDGETS):
-        lean, own = run(f"--max-memory {limit}")
+    for rows, share in BUDGETS:
+        plain, losses = run(f"--batch-size {rows}")
+        print(f"train-minilm on {rows} rows: plain, {plain['resident'] >> 20} MiB resident, {plain['wall']:.1f} s")
+        limit = int(share * plain["resident"])
+        lean, own = run(f"--batch-size {rows} --max-memory {limit}")
         print(
             f"  within {limit >> 20} MiB: {lean['plan']}; {lean['peak_bytes'] >> 20} planned, "
             f"{lean['resident'] >> 20} resident, {lean['wall']:.1f} s, losses within {abs(own - losses).max():.1e}"

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
-use poptorch_compiler::{EngineError, Error as SessionError, Fault};
+use poptorch_compiler::{DType, EngineError, Error as SessionError, Fault, Tensor, TensorType};
+use poptorch_data::Dataset;
 use poptorch_ir::Input;
 use poptorch_onnx::OnnxModel;
 use poptorch_report::{Curves, Page};
@@ -68,10 +69,14 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     logged.with_context(unsaved)?;
     let last =
         last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
+    let (trained, options) = (trainer.session().weights(), trainer.session().options().clone());
+    let (rows, batch_size, loss) = (trainer.data().rows(), trainer.batch_size(), trainer.loss().to_string());
+    // Saving copies tensors, and must not add that to the memory of training.
+    drop(trainer);
     for group in (0..grouped.count).filter(|_| ranks.is_first()) {
-        let weights = grouped.weights_of(group, &trainer.session().weights())?;
+        let weights = grouped.weights_of(group, &trained)?;
         if is_whole {
-            let data_file = trainer.session().options().initializers_file().map(|file| path_of(group, file));
+            let data_file = options.initializers_file().map(|file| path_of(group, file));
             template.clone().data_file(data_file.as_deref()).save(path_of(group, &args.save), weights.iter())?;
         }
         weight_files.iter().try_for_each(|path| dict.save(path_of(group, path), weights.iter()))?;
@@ -79,12 +84,12 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     log.map(LossLog::finish).transpose()?;
     drawn?;
 
-    let (seconds, rows, batch_size) = (start.elapsed().as_secs_f64(), trainer.data().rows(), trainer.batch_size());
+    let seconds = start.elapsed().as_secs_f64();
     let mut report = Report::default();
     report.key("steps", steps).key("epochs", last.number).key("rows", rows).key("batch_size", batch_size);
-    report.key("loss_function", trainer.loss().to_string()).key("loss", last.loss);
+    report.key("loss_function", loss.as_str()).key("loss", last.loss);
     report.row("trained", format!("{steps} steps on {rows} rows, {batch_size} at a time, in {seconds:.2} s"));
-    let (replicas, ranks) = (trainer.session().options().replication_factor(), ranks.count());
+    let (replicas, ranks) = (options.replication_factor(), ranks.count());
     report.key("replicas", replicas).key("ranks", ranks);
     if replicas > 1 || ranks > 1 {
         report.row(
@@ -96,7 +101,7 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     if let Some(step) = resumed {
         report.key("resumed_from", step.number).row("resumed", format!("after step {}", step.number));
     }
-    report.row("loss", format!("{} ({})", figure(last.loss), trainer.loss()));
+    report.row("loss", format!("{} ({loss})", figure(last.loss)));
     if let Some(score) = last.validation {
         report.key("validation_loss", score.loss).row("validation loss", figure(score.loss));
         if let Some(accuracy) = score.accuracy {
@@ -181,8 +186,11 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
     if let Some(fraction) = args.validate {
         training = training.hold_back(fraction);
     }
-    let search =
-        |limit| Budget::search(crate::fit::of_training(training.clone(), rows, options, &given)?, limit, &given);
+    let search = |limit| {
+        let [kept, held_back] = parts(given.dataset()?.rows(), args)?;
+        let fit = crate::fit::of_training(training.clone(), rows, options, &given)?;
+        Budget::search(fit.over_epochs(kept, held_back), limit, &given)
+    };
     let budget = args.max_memory.map(search).transpose()?;
     if let Some(budget) = &budget {
         budget.refusal().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
@@ -200,6 +208,13 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
         }
     })?;
     Ok((model, grouped, budget, trainer))
+}
+
+/// How many of the `rows` are trained on, and how many are held back.
+fn parts(rows: usize, args: &TrainArgs) -> Result<[usize; 2]> {
+    let Some(fraction) = args.validate else { return Ok([rows, 0]) };
+    let stand_in = Dataset::new([("rows", Tensor::zeros(TensorType::new(DType::U8, [rows]))?)])?;
+    Ok(<[_; 2]>::from(stand_in.split(fraction, args.seed)?).map(|part| part.rows()))
 }
 
 /// Checks that each file can be written, and would destroy neither a source nor another result.

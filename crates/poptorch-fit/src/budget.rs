@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use poptorch_compiler::{DeviceKind, Error, Options, Recomputation, StepIo, Tensor};
+use poptorch_compiler::{DeviceKind, Error, Mode, Options, Recomputation, StepIo, Tensor};
 
+use crate::fit::Steps;
 use crate::{Fit, FitError, Step};
 
 /// One way to run a step on the CPU. It prints as what was chosen.
@@ -24,7 +25,7 @@ pub struct MemoryPlan {
 }
 
 /// Recomputation goes first, as it changes no result; then come ever smaller micro-batches, each without it first.
-pub(crate) fn search(Fit { mut steps, options, .. }: Fit, bytes: u64) -> Result<MemoryPlan, FitError> {
+pub(crate) fn search(Fit { mut steps, options, epoch, .. }: Fit, bytes: u64) -> Result<MemoryPlan, FitError> {
     if let Some(kind) = options.device().filter(|&kind| kind != DeviceKind::Cpu) {
         return Err(FitError::BudgetOnTiles { device: kind.name() });
     }
@@ -46,7 +47,7 @@ pub(crate) fn search(Fit { mut steps, options, .. }: Fit, bytes: u64) -> Result<
             let options = steps.cut(options, rows);
             let peak_bytes = match peak_bytes(&step, &options) {
                 Err(_) if least.is_some() => continue,
-                peak => peak?,
+                peak => peak?.saturating_add(other_programs(&mut steps, &options, rows, epoch)),
             };
             let plain_bytes = least.as_ref().map_or(peak_bytes, |least| least.plain_bytes);
             let plan = MemoryPlan {
@@ -64,6 +65,19 @@ pub(crate) fn search(Fit { mut steps, options, .. }: Fit, bytes: u64) -> Result<
         }
     }
     Ok(least.expect("the step as it was given has been tried"))
+}
+
+/// What the programs for other batches than those of so many `rows` add. They share the state, but nothing else.
+fn other_programs(steps: &mut Steps, options: &Options, rows: usize, [trained, validated]: [usize; 2]) -> u64 {
+    let full = if validated >= rows { rows } else { 0 };
+    let others = [(steps.first.mode, trained % rows), (Mode::Evaluation, full), (Mode::Evaluation, validated % rows)];
+    let added = |(mode, rows): (Mode, usize)| {
+        let mut peak = |rows: usize| peak_bytes(&steps.of(rows)?.in_mode(mode), options).ok();
+        // Memory grows evenly with the rows, so two sizes tell the state's part from the rest.
+        let (own, smaller) = (peak(rows)?, if rows > 2 { 2 } else { 1 });
+        Some(own.checked_sub(peak(smaller)?)? / (rows - smaller).max(1) as u64 * rows as u64)
+    };
+    others.into_iter().filter(|&(_, rows)| rows > 0).filter_map(added).sum()
 }
 
 fn peak_bytes(step: &Step, options: &Options) -> Result<u64, Error> {

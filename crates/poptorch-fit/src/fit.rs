@@ -21,6 +21,8 @@ pub(crate) type Watcher<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 pub struct Fit<'a> {
     pub(crate) steps: Steps<'a>,
     pub(crate) options: Options,
+    /// The rows that are trained on, and those that are validated on.
+    pub(crate) epoch: [usize; 2],
     pub(crate) time_limit: Duration,
     pub(crate) watcher: Box<Watcher<'a>>,
 }
@@ -40,7 +42,7 @@ impl<'a> Fit<'a> {
     pub fn new(step: Step) -> Self {
         let steps = Steps { first: Arc::new(step), others: HashMap::new(), maker: None, stand_in: None };
         let watcher = Box::new(|_: Progress| ControlFlow::Continue(()));
-        Self { steps, options: Options::default(), time_limit: Duration::from_secs(50), watcher }
+        Self { steps, options: Options::default(), epoch: [0; 2], time_limit: Duration::from_secs(30), watcher }
     }
 
     /// The options to start from. With `num_ipus`, that many IPUs are used.
@@ -68,7 +70,12 @@ impl<'a> Fit<'a> {
         self
     }
 
-    /// The time after which a plan that fits is improved no further; 50 seconds by default. A search that ends sooner
+    /// Has a budget count too the programs for the short last batch of so many `rows`, and for `validated` rows.
+    pub fn over_epochs(self, rows: usize, validated: usize) -> Self {
+        Self { epoch: [rows, validated], ..self }
+    }
+
+    /// The time after which a plan that fits is improved no further; 30 seconds by default. A search that ends sooner
     /// finds the same plan on any machine.
     pub fn time_limit(self, time_limit: Duration) -> Self {
         Self { time_limit, ..self }

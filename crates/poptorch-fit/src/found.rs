@@ -102,7 +102,7 @@ impl Found {
                 peers.len() + 1,
                 fitting + 1
             ));
-            let too_large = peers.iter().map(|it| &it.1).filter(|plan| plan.seconds < best.seconds);
+            let too_large = peers.iter().map(|it| &it.1).filter(|plan| plan.seconds < 0.99 * best.seconds);
             reasons.extend(too_large.take(1).map(|plan| {
                 let (saved, full) = (percent(1.0 - plan.seconds / best.seconds), percent(plan.fullness));
                 format!("One plan would save {saved} of the time, but needs {full} of a tile: {}.", plan.summary)

@@ -28,7 +28,7 @@ const HOPELESS: f64 = 1.15;
 /// A plan that overfills a tile by a tenth is taken to be as promising as one that fits and takes 1.5 times as long.
 const OVERFLOW_PENALTY: f64 = 5.0;
 
-pub(crate) fn search(Fit { mut steps, options, time_limit, mut watcher }: Fit) -> Result<Found, FitError> {
+pub(crate) fn search(Fit { mut steps, options, time_limit, mut watcher, .. }: Fit) -> Result<Found, FitError> {
     let (deadline, base) = (Instant::now().checked_add(time_limit), with_tiles(options)?);
     let (session, inputs) =
         steps.first.open(&base.clone().with_connection_type(poptorch_compiler::ConnectionType::OnDemand))?;
@@ -171,17 +171,19 @@ impl Search<'_, '_> {
                 break;
             }
         }
+        let is_late = self.trials.is_late();
         self.trials.deadline = None;
-        self.weigh_even_splits(ipus)
+        self.weigh_even_splits(ipus, is_late)
     }
 
-    /// What a user would try first, with the best plan's micro-batch: the usual settings, and then the best plan's.
-    fn weigh_even_splits(&mut self, ipus: usize) -> Result<(), FitError> {
+    /// What a user would try first, with the best plan's micro-batch: the usual settings, and with time to spare, its.
+    fn weigh_even_splits(&mut self, ipus: usize, is_late: bool) -> Result<(), FitError> {
         let Some(best) = self.best_on(ipus).map(|best| best.choice.clone()) else { return Ok(()) };
         let boundaries =
             if self.space.places() { boundaries::even(self.space.layers, ipus) } else { best.boundaries.clone() };
         let usual = Choice { rows: best.rows, ..self.plain(ipus, boundaries.clone()) };
-        self.weigh(ipus, vec![Choice { recomputation: 1, ..usual.clone() }, usual, Choice { boundaries, ..best }])
+        let splits = [Choice { recomputation: 1, ..usual.clone() }, usual, Choice { boundaries, ..best }];
+        self.weigh(ipus, splits[..if is_late { 2 } else { 3 }].to_vec())
     }
 
     /// Weighs some new neighbours of the plans that `rank` puts first. False if there are none left.

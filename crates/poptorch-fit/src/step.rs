@@ -24,6 +24,10 @@ impl Step {
         matches!(self.mode, Mode::Training | Mode::TrainingWithOutputs)
     }
 
+    pub(crate) fn in_mode(&self, mode: Mode) -> Self {
+        Self { mode, ..self.clone() }
+    }
+
     pub(crate) fn has_batch_statistics(&self) -> Result<bool, Error> {
         let session = self.open(&Options::default().with_device(DeviceKind::Cpu).with_threads(1))?.0;
         let is_norm = |name: &str| self.trains() && name.starts_with("batch_norm");

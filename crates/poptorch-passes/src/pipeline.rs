@@ -249,10 +249,10 @@ impl Pipeline {
         if self.fuses {
             graph = pass!("fuse", fuse(&graph));
         }
+        graph = pass!("defer_updates", defer_updates(&graph));
         if self.optimizer.is_some() {
             graph = pass!("run_again", checkpoints::run_again(graph, self.recomputation));
         }
-        graph = pass!("defer_updates", defer_updates(&graph));
         self.watcher.show(Stage::Unscheduled, &graph);
         graph = pass!("schedule", schedule(&graph));
         self.watcher.show(Stage::Scheduled, &graph);

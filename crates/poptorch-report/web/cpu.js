@@ -29,10 +29,12 @@ function cpuPage(figures) {
         text: nanoseconds(it.taken),
       })),
     );
+  const share =
+    floor > taken ? "above the time, so other work spoiled the measured rates" : `${percent(floor / taken)} of the time`;
   return {
     cards: [
       card("Time in ops", nanoseconds(taken), counted(figures.opCount, "op")),
-      card("Floor", nanoseconds(floor), `${percent(floor / taken)} of the time`),
+      card("Floor", nanoseconds(floor), share),
       card(
         "Arithmetic",
         perSecond(flops, (1e9 * figures.flops) / taken || 0),

@@ -117,3 +117,27 @@ def test_a_call_through_an_inference_pipeline_counts_its_steps_once():
         return model.cycleCount()
 
     assert cycles(4) < cycles(8) < 2 * cycles(4)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(16, 32)
+        layer = nn.TransformerEncoderLayer(32, 2, 128, dropout=0, activation="gelu", batch_first=True, norm_first=True)
+        self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(6))
+
+    def forward(self, words):
+        x = self.embed(words)
+        for layer in self.layers:
+            x = layer(x)
+        return nn.functional.cross_entropy(x.flatten(0, 1), words.flatten())
+
+
+def test_recomputation_halves_the_memory_of_a_transformer_with_an_embedding():
+    def peak(mode):
+        net, options = Decoder(), poptorch.Options()
+        options._Popart.set("autoRecomputation", mode).set("threads", 1)
+        model = poptorch.trainingModel(net, options, torch.optim.SGD(net.parameters(), 0.1))
+        return poptorch.fit(model, torch.zeros(64, 32, dtype=torch.int64), max_memory=2**40).peak_bytes
+
+    assert peak("RecomputeAll") < peak("None") / 2

@@ -13,6 +13,7 @@ use poptorch_primitive::Primitive;
 use self::cuts::Link;
 use crate::dead::remove_dead;
 use crate::query::{storage, ty};
+use crate::schedule::schedule;
 use crate::spread::work;
 
 const NORMS: &[&str] = &["batch_norm", "batch_norm_training", "group_norm", "layer_norm", "rms_norm"];
@@ -49,11 +50,13 @@ pub(crate) fn mark(mut graph: Graph, mode: Recomputation, is_spread: bool) -> Gr
 
 /// Has the backward pass run again the fused primitives that `mode` and the marks choose.
 pub(crate) fn run_again(graph: Graph, mode: Recomputation) -> Result<Graph, GraphError> {
-    let Some(loss) = graph.loss() else { return Ok(graph) };
     let is_automatic = !matches!(mode, Recomputation::None | Recomputation::NormOnly);
-    if !is_automatic && !work(&graph).any(|(_, node)| node.is_recomputed()) {
+    if graph.loss().is_none() || (!is_automatic && !work(&graph).any(|(_, node)| node.is_recomputed())) {
         return Ok(graph);
     }
+    // A twin is made where its first reader stands, so the updates must already stand where they will run.
+    let graph = schedule(&graph)?;
+    let loss = graph.loss().expect("scheduling keeps the loss");
     let is_trained = |state| graph.state(state).is_some_and(|state| state.role != Role::Buffer);
     let trained: HashSet<_> = graph.updates().filter(|&(state, _)| is_trained(state)).map(|(_, value)| value).collect();
     let is_early = graph.ancestors(graph.results().filter(|result| !trained.contains(result)));
@@ -73,7 +76,9 @@ pub(crate) fn run_again(graph: Graph, mode: Recomputation) -> Result<Graph, Grap
         // Every update waits for the last node that can fault, so a late one would keep all the gradients alive.
         let is_repeatable = node.primitive().is_some_and(|primitive| !primitive.can_fault())
             && node.inputs().iter().all(|&input| !changing.contains(&storage(&graph, input)));
-        for output in node.outputs().iter().map(|output| output.index()).filter(|_| is_chosen && is_repeatable) {
+        // So would a scatter whose indices are not the very ones that a gather has checked.
+        let outputs = node.outputs().iter().filter(|&&output| !ty(&graph, output).dtype.is_integer());
+        for output in outputs.map(|output| output.index()).filter(|_| is_chosen && is_repeatable) {
             let is_handed_on = uses.leaves_section[output] || stretches[uses.last[output].max(at)] != stretches[at];
             is_dropped[output] = !is_handed_on;
         }
@@ -83,7 +88,8 @@ pub(crate) fn run_again(graph: Graph, mode: Recomputation) -> Result<Graph, Grap
     let mut twins =
         Twins { graph: &graph, rewriter: Rewriter::new(&graph), made: vec![None; is_dropped.len()], is_dropped };
     for (id, node) in graph.nodes() {
-        if is_early[id.index()] || node.primitive().is_none() {
+        // A view may stand long before its reader, which makes a twin of it when it needs one.
+        if is_early[id.index()] || node.primitive().is_none() || is_view(node) {
             twins.rewriter.copy(id);
         } else {
             twins.make_inputs_of(node)?;

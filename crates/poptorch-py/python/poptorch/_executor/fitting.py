@@ -49,7 +49,7 @@ def fit(
     *,
     ipus: int | None = None,
     max_memory: int | None = None,
-    seconds: float = 50.0,
+    seconds: float = 30.0,
 ) -> Plan:
     """Finds the fewest IPUs that hold `model` for a call like this one, and the fastest plan on those.
 
