@@ -116,7 +116,7 @@ impl dyn Collectives + '_ {
         Ok(Some((root, bytes)))
     }
 
-    /// As [`first_message`](Self::first_message), for text.
+    /// As `first_message`, for text.
     pub fn first_complaint(&self, complaint: Option<String>) -> Result<Option<(usize, String)>, RankError> {
         let first = self.first_message(complaint.map(String::into_bytes))?;
         Ok(first.map(|(rank, bytes)| (rank, String::from_utf8_lossy(&bytes).into_owned())))
