@@ -49,7 +49,7 @@ fn exhaustive(model: &Model, layers: usize, ipus: usize, batch: usize, tiles: us
         for mode in modes.filter(|_| count * rows == batch) {
             let spread = format!("execution_mode={mode} accumulateOuterFragmentSettings.schedule=Scheduler");
             for recomputation in ["None", "Pipeline", "RecomputeAll"] {
-                for (proportion, slices) in [(0.6, 1), (0.15, 1), (0.6, 2)] {
+                for (proportion, slices) in [(0.6, 1), (0.15, 1), (0.05, 1), (0.6, 2)] {
                     plans.extend((rows % slices == 0).then(|| {
                         format!(
                             "device=ipu-model threads=1 tiles_per_ipu={tiles} num_ipus={ipus} placement={placement} {} \
@@ -81,7 +81,7 @@ fn it_finds_the_fewest_ipus_and_a_plan_within_a_twentieth_of_the_best() {
         assert!(best.fits() && ipus >= least_ipus, "{widths:?}: {found}");
         assert_eq!(best.rows() * best.options().gradient_accumulation(), batch);
         assert!(ipus == 1 || exhaustive(&model, layers, ipus - 1, batch, tiles).is_none(), "{widths:?}: {found}");
-        let least = exhaustive(&model, layers, ipus, batch, tiles).unwrap();
+        let least = exhaustive(&model, layers, ipus, batch, tiles).unwrap_or_else(|| panic!("no other fits: {found}"));
         assert!(best.seconds() <= 1.05 * least, "{widths:?}: {least} s is possible, against\n{found}");
     }
 }

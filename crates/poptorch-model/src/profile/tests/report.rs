@@ -32,7 +32,7 @@ fn advice_follows_what_fills_the_tile() {
     let cases: [(_, _, &[Advice]); 6] = [
         (whole(), Storage::Scratch, &[Accumulate, HalfPrecision]),
         (whole(), state("w"), &[HalfPrecision, SmallerModel]),
-        (whole(), state("Accl2___w"), &[LeanerOptimizer, HalfPrecision, Freeze]),
+        (whole(), state("Accl2___w"), &[LeanerOptimizer, OptimizerOffChip, HalfPrecision, Freeze]),
         (whole(), state("Accum___w"), &[NoAccumulation, HalfPrecision, Freeze]),
         (whole().with_tiles(6), Storage::Scratch, &[MoreTiles, Accumulate, HalfPrecision]),
         (IpuTarget::new(IpuVersion::Ipu1), Storage::Scratch, &[Accumulate, LargerIpu, HalfPrecision]),
