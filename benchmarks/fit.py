@@ -28,7 +28,7 @@ class Gpt2(nn.Module):
         import transformers
 
         config = transformers.AutoConfig.for_model("gpt2", use_cache=False, attn_implementation="eager")
-        self.model = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+        self.model = transformers.GPT2LMHeadModel(config)  # type: ignore[arg-type]
 
     def forward(self, words: torch.Tensor) -> Any:
         return self.model(words, attention_mask=torch.ones_like(words)).logits

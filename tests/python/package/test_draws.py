@@ -114,7 +114,7 @@ def test_idle_dropout_gives_its_operand():
     [
         (lambda x: torch.rand(2, generator=torch.Generator()), poptorch.Error, "randomSeed"),
         (lambda x: torch.rrelu(x, training=True, generator=torch.Generator()), poptorch.Error, "randomSeed"),
-        (lambda x: distributions.Normal(0.0, -1.0), ValueError, "scale"),
+        (lambda x: distributions.Normal(0.0, -1.0, validate_args=True), ValueError, "scale"),
         (lambda x: torch.dropout(x, 1.5, True), RuntimeError, "between 0 and 1"),
         (lambda x: x.bernoulli_(2.0), RuntimeError, r"in \[0, 1\]"),
         (lambda x: x.uniform_(2, 1), RuntimeError, "from"),
