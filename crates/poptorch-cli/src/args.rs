@@ -195,7 +195,7 @@ pub(crate) struct FitArgs {
     #[arg(long, value_name = "SIZE", value_parser = crate::budget::size, conflicts_with_all = ["ipus", "tiles", "ipu_version", "synthetic_data", "html", "trace", "dot"])]
     pub(crate) max_memory: Option<u64>,
     /// Stop improving a plan that fits after this long
-    #[arg(long, default_value_t = 30.0, value_parser = seconds, allow_negative_numbers = true)]
+    #[arg(long, default_value_t = 40.0, value_parser = seconds, allow_negative_numbers = true)]
     pub(crate) seconds: f64,
     #[command(flatten)]
     pub(crate) profile: ProfileArgs,

@@ -42,7 +42,7 @@ impl<'a> Fit<'a> {
     pub fn new(step: Step) -> Self {
         let steps = Steps { first: Arc::new(step), others: HashMap::new(), maker: None, stand_in: None };
         let watcher = Box::new(|_: Progress| ControlFlow::Continue(()));
-        Self { steps, options: Options::default(), epoch: [0; 2], time_limit: Duration::from_secs(30), watcher }
+        Self { steps, options: Options::default(), epoch: [0; 2], time_limit: Duration::from_secs(40), watcher }
     }
 
     /// The options to start from. With `num_ipus`, that many IPUs are used.
@@ -75,7 +75,7 @@ impl<'a> Fit<'a> {
         Self { epoch: [rows, validated], ..self }
     }
 
-    /// The time after which a plan that fits is improved no further; 30 seconds by default. A search that ends sooner
+    /// The time after which a plan that fits is improved no further; 40 seconds by default. A search that ends sooner
     /// finds the same plan on any machine.
     pub fn time_limit(self, time_limit: Duration) -> Self {
         Self { time_limit, ..self }

@@ -49,7 +49,7 @@ def fit(
     *,
     ipus: int | None = None,
     max_memory: int | None = None,
-    seconds: float = 30.0,
+    seconds: float = 40.0,
 ) -> Plan:
     """Finds the fewest IPUs that hold `model` for a call like this one, and the fastest plan on those.
 
