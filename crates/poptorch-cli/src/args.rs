@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result};
 use clap::{Args, Parser, Subcommand};
@@ -273,6 +273,13 @@ pub(crate) struct SessionArgs {
     /// Set any session option. `poptorch options` lists them
     #[arg(long = "option", value_name = "KEY=VALUE", value_parser = pair)]
     options: Vec<(String, String)>,
+}
+
+impl ModelArgs {
+    /// The model's file, and that of any other weights.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        [self.path.as_path()].into_iter().chain(self.weights.as_deref())
+    }
 }
 
 impl TrainingArgs {

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::args::FitArgs;
 use crate::budget::Budget;
 use crate::inputs::Given;
+use crate::progress::percent;
 use crate::purpose::Purpose;
 use crate::report::{Report, harmless};
 use crate::train::blame;
@@ -34,8 +35,7 @@ pub(crate) fn fit(args: &FitArgs) -> Result<Report> {
     let workload = Workload::open(&step.model, &step.training, options)?;
     let mut taken = workload.data_files();
     if let Some(path) = &args.save_options {
-        let sources = [step.model.path.as_path()].into_iter().chain(step.model.weights.as_deref());
-        destinations::check("--save-options", path, sources.chain(taken.iter().copied()))?;
+        destinations::check("--save-options", path, step.model.files().chain(taken.iter().copied()))?;
         taken.push(path);
     }
     step.files.check(&step.model, &taken)?;
@@ -140,11 +140,7 @@ pub(crate) fn shown_on(page: Page, found: &Found) -> Page {
     let table = Table::new(title, ["Plan", "Time", "Fullest tile"]).with_note(&found.reasons().join(" "));
     let row = |(at, plan): (usize, &Plan)| {
         let mark = if at == 0 && plan.fits() { "Chosen: " } else { "" };
-        [
-            format!("{mark}{}", plan.summary()),
-            format!("{:.3} ms", 1e3 * plan.seconds()),
-            format!("{:.1}%", 100.0 * plan.fullness()),
-        ]
+        [format!("{mark}{}", plan.summary()), format!("{:.3} ms", 1e3 * plan.seconds()), percent(plan.fullness())]
     };
     let plans = [found.best()].into_iter().chain(found.runners_up());
     page.with_fact("Plan", found.best().summary()).with_table(plans.enumerate().map(row).fold(table, Table::with_row))

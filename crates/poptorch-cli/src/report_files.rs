@@ -29,7 +29,7 @@ pub(crate) struct ReportFiles {
 impl ReportFiles {
     /// Checks that each can be written, and would destroy neither the model, its `data` nor another of them.
     pub(crate) fn check(&self, model: &ModelArgs, data: &[&Path]) -> Result<()> {
-        let mut taken: Vec<_> = [model.path.as_path()].into_iter().chain(model.weights.as_deref()).collect();
+        let mut taken: Vec<_> = model.files().collect();
         taken.extend(data);
         for (flag, path) in [("--html", &self.html), ("--trace", &self.trace), ("--dot", &self.dot)] {
             if let Some(path) = path {

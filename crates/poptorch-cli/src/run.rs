@@ -24,8 +24,8 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let options = crate::micro_batches::cut(&mut model, options, None)?;
     let mut given = Given::read(&model, &args.model.inputs, None)?;
     given.require_all(&model.inputs)?;
-    let used = given.paths.iter().chain([&args.model.path]).chain(&args.model.weights);
-    destinations::check("--output", &args.output, used.map(AsRef::as_ref).chain(model.file.data_files()))?;
+    let used = given.paths.iter().map(AsRef::as_ref).chain(args.model.files());
+    destinations::check("--output", &args.output, used.chain(model.file.data_files()))?;
 
     if batches_per_step(&options) > 1 || !model.takes_at_once(&given) {
         unbatched::build_in(&mut model, &mut given)?;

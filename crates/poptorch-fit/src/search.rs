@@ -90,7 +90,7 @@ impl Search<'_, '_> {
         let (mut ipus, mut closest, mut stalls) = (*counts.start(), f64::INFINITY, 0);
         loop {
             self.find_room(ipus)?;
-            let Some(best) = self.best_on(ipus) else { return Ok(None) };
+            let Some(best) = self.trials.best_on(ipus) else { return Ok(None) };
             if best.plan.fits() {
                 return Ok(Some(ipus));
             }
@@ -134,14 +134,14 @@ impl Search<'_, '_> {
                 Choice { rows: self.space.batch, ..sharded.clone() }
             };
             self.weigh(ipus, [sharded, other].into_iter().filter(|it| self.space.sizes.contains(&it.rows)).collect())?;
-            if self.on(ipus).any(|trial| trial.choice.rows == rows) {
+            if self.trials.on(ipus).any(|trial| trial.choice.rows == rows) {
                 break;
             }
         }
         // A pipeline is so much faster that the walk prefers one that needs little more.
         let room = |trial: &Trial| trial.plan.fullness() * if trial.choice.is_pipelined { 0.98 } else { 1.0 };
         let mut earlier = [f64::INFINITY; 2];
-        while let Some(best) = self.best_on(ipus).filter(|best| !best.plan.fits()) {
+        while let Some(best) = self.trials.best_on(ipus).filter(|best| !best.plan.fits()) {
             // With little effort to spare, it goes on only while the gains of two rounds would close the gap in two more.
             let (fullness, tried, plans) = (best.plan.fullness(), self.trials.all.len() - start, self.plans(ipus));
             let mean = best.figures.ipu_fullness.iter().sum::<f64>() / ipus as f64;
@@ -178,7 +178,7 @@ impl Search<'_, '_> {
 
     /// What a user would try first, with the best plan's micro-batch: the usual settings, and with time to spare, its.
     fn weigh_even_splits(&mut self, ipus: usize, is_late: bool) -> Result<(), FitError> {
-        let Some(best) = self.best_on(ipus).map(|best| best.choice.clone()) else { return Ok(()) };
+        let Some(best) = self.trials.best_on(ipus).map(|best| best.choice.clone()) else { return Ok(()) };
         let boundaries =
             if self.space.places() { boundaries::even(self.space.layers, ipus) } else { best.boundaries.clone() };
         let usual = Choice { rows: best.rows, ..self.plain(ipus, boundaries.clone()) };
@@ -188,7 +188,7 @@ impl Search<'_, '_> {
 
     /// Weighs some new neighbours of the plans that `rank` puts first. False if there are none left.
     fn advance(&mut self, ipus: usize, rank: impl Fn(&Trial) -> f64) -> Result<bool, FitError> {
-        let mut ranked: Vec<_> = self.on(ipus).collect();
+        let mut ranked: Vec<_> = self.trials.on(ipus).collect();
         ranked.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
         let mut next: Vec<(Move, f64, Choice)> = Vec::new();
         for trial in ranked {
@@ -206,7 +206,9 @@ impl Search<'_, '_> {
         self.weigh(ipus, next.iter().map(|it| it.2.clone()).collect())?;
         let has_paid = |kind: Move| {
             let mut made = next.iter().filter(|it| it.0 == kind);
-            made.any(|(_, before, choice)| self.on(ipus).any(|it| it.choice == *choice && rank(it) < PAYING * before))
+            made.any(|(_, before, choice)| {
+                self.trials.on(ipus).any(|it| it.choice == *choice && rank(it) < PAYING * before)
+            })
         };
         for (kind, has_paid) in next.iter().map(|it| (it.0, has_paid(it.0))).collect::<HashMap<_, _>>() {
             let misses = self.misses.entry(kind).or_default();
@@ -219,7 +221,7 @@ impl Search<'_, '_> {
     fn is_worth_weighing(&self, choice: &Choice) -> bool {
         let fullness = |trial: &Trial| trial.plan.fullness();
         let least = |rows: Option<usize>| {
-            let like = self.on(choice.ipus()).filter(|it| rows.is_none_or(|rows| it.choice.rows == rows));
+            let like = self.trials.on(choice.ipus()).filter(|it| rows.is_none_or(|rows| it.choice.rows == rows));
             like.map(fullness).reduce(f64::min).unwrap_or(0.0).max(1.0)
         };
         self.trials.is_new(choice) && least(Some(choice.rows)) < FAR_TOO_LARGE * least(None)
@@ -227,8 +229,7 @@ impl Search<'_, '_> {
 
     fn weigh(&mut self, ipus: usize, choices: Vec<Choice>) -> Result<(), FitError> {
         self.trials.weigh(&self.space, choices);
-        let on_these = self.trials.all.iter().filter(|trial| trial.choice.ipus() == ipus).map(|trial| &trial.plan);
-        match on_these.reduce(|best, plan| if plan.beats(best) { plan } else { best }) {
+        match self.trials.best_on(ipus).map(|best| &best.plan) {
             Some(best) if (self.watcher)(Progress { tried: self.trials.all.len(), best }).is_break() => {
                 Err(FitError::Stopped)
             }
@@ -252,15 +253,7 @@ impl Search<'_, '_> {
     }
 
     fn plans(&self, ipus: usize) -> usize {
-        let size = self.on(ipus).next().map_or(1, |first| first.figures.size.max(1));
+        let size = self.trials.on(ipus).next().map_or(1, |first| first.figures.size.max(1));
         (EFFORT / size).clamp(*PLANS.start(), *PLANS.end())
-    }
-
-    fn on(&self, ipus: usize) -> impl Iterator<Item = &Trial> {
-        self.trials.all.iter().filter(move |trial| trial.choice.ipus() == ipus)
-    }
-
-    fn best_on(&self, ipus: usize) -> Option<&Trial> {
-        self.on(ipus).reduce(|best, trial| if trial.plan.beats(&best.plan) { trial } else { best })
     }
 }

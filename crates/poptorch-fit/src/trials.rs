@@ -55,6 +55,14 @@ impl<'a> Trials<'a> {
         !self.seen.contains(choice)
     }
 
+    pub(crate) fn on(&self, ipus: usize) -> impl Iterator<Item = &Trial> {
+        self.all.iter().filter(move |trial| trial.choice.ipus() == ipus)
+    }
+
+    pub(crate) fn best_on(&self, ipus: usize) -> Option<&Trial> {
+        self.on(ipus).reduce(|best, trial| if trial.plan.beats(&best.plan) { trial } else { best })
+    }
+
     pub(crate) fn is_late(&self) -> bool {
         has_passed(self.deadline)
     }

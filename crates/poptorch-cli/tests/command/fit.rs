@@ -2,16 +2,9 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::folder::Folder;
 
 const TRAIN: &str = "train deep.onnx --input x.npy --labels y.npy --save out.onnx --log log --optimizer sgd --lr 0.1";
-
-fn losses(folder: &Folder) -> Vec<f64> {
-    let loss = |line: &str| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap();
-    fs::read_to_string(folder.path("log")).unwrap().lines().map(loss).collect()
-}
 
 fn assert_close(found: &[f64], expected: &[f64]) {
     assert!(found.len() == expected.len() && !found.is_empty());
@@ -45,14 +38,14 @@ fn saved_options_give_the_plan_again_with_or_without_the_flags() {
 fn training_under_a_plan_logs_the_losses_of_the_plain_run() {
     let folder = Folder::new();
     folder.run(&format!("{TRAIN} --batch-size 6 --steps 5"), 0);
-    let plain = losses(&folder);
+    let plain = folder.losses("log");
     let fit = "fit deep.onnx --optimizer sgd --batch-size 6 --tiles 2 --ipus 2 --option execution_mode=Pipelined";
     let (found, text) = (folder.json(fit), folder.run(&format!("{fit} --save-options plan.toml --html page"), 0).0);
     assert!(fs::read_to_string(folder.path("page")).unwrap().contains(found["plan"].as_str().unwrap()));
     assert!(["Plan\n", "Why\n", "Runners-up\n", "--options plan.toml"].iter().all(|it| text.contains(it)), "{text}");
     let trained = folder.json(&format!("{TRAIN} --steps 5 --options plan.toml"));
     assert!(trained["batch_size"] == found["batch_size"] && found["batch_size"] != 6);
-    assert_close(&losses(&folder), &plain);
+    assert_close(&folder.losses("log"), &plain);
 }
 
 #[test]
@@ -85,10 +78,10 @@ fn a_budget_cuts_the_batches_and_keeps_the_losses() {
     folder.save("y.npy", &[rows], &(0..rows as i64).map(|at| at % 3).collect::<Vec<_>>());
     // The last batch of each epoch is short.
     let train = |budget: u64| folder.json(&format!("{TRAIN} --batch-size 32768 --epochs 2 --max-memory {budget}"));
-    let (roomy, plain) = (train(1 << 40), losses(&folder));
+    let (roomy, plain) = (train(1 << 40), folder.losses("log"));
     let budget = roomy["plain_bytes"].as_u64().unwrap() - 800_000;
     let tight = train(budget);
     assert!(roomy["batch_size"] == 32768 && tight["batch_size"].as_u64() < Some(32768), "{tight}");
     assert!(tight["peak_bytes"].as_u64() <= Some(budget));
-    assert_close(&losses(&folder), &plain);
+    assert_close(&folder.losses("log"), &plain);
 }

@@ -38,6 +38,12 @@ impl Folder {
         tensor
     }
 
+    /// The loss of each step in the `log` that training wrote.
+    pub(crate) fn losses(&self, log: &str) -> Vec<f64> {
+        let loss = |line: &str| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap();
+        fs::read_to_string(self.path(log)).unwrap().lines().map(loss).collect()
+    }
+
     /// Every file, by name.
     pub(crate) fn contents(&self) -> BTreeMap<String, Vec<u8>> {
         let files = fs::read_dir(self.0.path()).unwrap().map(Result::unwrap);

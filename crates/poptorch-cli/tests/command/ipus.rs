@@ -1,7 +1,5 @@
 //! Commands on several IPUs.
 
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::folder::Folder;
@@ -32,8 +30,7 @@ fn pipelined_training_logs_the_losses_of_the_plain_run() {
     let [plain, spread] = ["", "--device sim --tiles 2 --ipus 2"].map(|flags| {
         let train = "train deep.onnx --input x.npy --labels y.npy --save out.onnx --log log --optimizer sgd --lr 0.1";
         folder.run(&format!("{train} --batch-size 1 --accumulate 4 --steps 20 {flags}"), 0);
-        let loss = |line: &str| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap();
-        fs::read_to_string(folder.path("log")).unwrap().lines().map(loss).collect::<Vec<_>>()
+        folder.losses("log")
     });
     assert_eq!((plain.len(), spread.len()), (20, 20));
     assert!(plain.iter().zip(&spread).all(|(a, b)| (a - b).abs() < 1e-5), "{plain:?} {spread:?}");
