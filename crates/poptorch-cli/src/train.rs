@@ -5,8 +5,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
-use poptorch_compiler::{DType, EngineError, Error as SessionError, Fault, Tensor, TensorType};
-use poptorch_data::Dataset;
+use poptorch_compiler::{EngineError, Error as SessionError, Fault};
 use poptorch_ir::Input;
 use poptorch_onnx::OnnxModel;
 use poptorch_report::{Curves, Page};
@@ -187,9 +186,8 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
         training = training.hold_back(fraction);
     }
     let search = |limit| {
-        let [kept, held_back] = parts(given.dataset()?.rows(), args)?;
         let fit = crate::fit::of_training(training.clone(), rows, options, &given)?;
-        Budget::search(fit.over_epochs(kept, held_back), limit, &given)
+        Budget::search(if args.validate.is_some() { fit.with_validation() } else { fit }, limit, &given)
     };
     let budget = args.max_memory.map(search).transpose()?;
     if let Some(budget) = &budget {
@@ -208,13 +206,6 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
         }
     })?;
     Ok((model, grouped, budget, trainer))
-}
-
-/// How many of the `rows` are trained on, and how many are held back.
-fn parts(rows: usize, args: &TrainArgs) -> Result<[usize; 2]> {
-    let Some(fraction) = args.validate else { return Ok([rows, 0]) };
-    let stand_in = Dataset::new([("rows", Tensor::zeros(TensorType::new(DType::U8, [rows]))?)])?;
-    Ok(<[_; 2]>::from(stand_in.split(fraction, args.seed)?).map(|part| part.rows()))
 }
 
 /// Checks that each file can be written, and would destroy neither a source nor another result.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use poptorch_kernels::Cpu;
 use poptorch_program::Program;
 
+use crate::arenas::Arenas;
 use crate::team::Team;
 use crate::{EngineError, Executable};
 
@@ -13,6 +14,7 @@ use crate::{EngineError, Executable};
 #[derive(Debug)]
 pub struct Engine {
     team: Arc<Team>,
+    arenas: Arc<Arenas>,
     cpu: Cpu,
 }
 
@@ -21,7 +23,7 @@ impl Engine {
     pub fn new(threads: NonZeroUsize, cpu: Cpu) -> Result<Self, EngineError> {
         let threads = threads.get();
         let team = Team::new(threads).map_err(|cause| EngineError::Threads { threads, cause: cause.to_string() })?;
-        Ok(Self { team: Arc::new(team), cpu })
+        Ok(Self { team: Arc::new(team), arenas: Arc::new(Arenas::new()), cpu })
     }
 
     /// The number of threads that share a step.
@@ -36,6 +38,6 @@ impl Engine {
 
     /// Binds the kernels of `program` and plans its memory.
     pub fn load(&self, program: Program) -> Result<Executable, EngineError> {
-        Executable::new(program, Arc::clone(&self.team), &self.cpu)
+        Executable::new(program, Arc::clone(&self.team), Arc::clone(&self.arenas), &self.cpu)
     }
 }

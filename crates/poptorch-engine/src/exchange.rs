@@ -11,9 +11,6 @@ use poptorch_tensor::{DType, bf16, f16};
 
 use crate::{Bucket, Collectives, RankError};
 
-/// Large enough that a network's latency matters little. Gloo on loopback takes a quarter longer in buckets of 4 MiB.
-const BUCKET_BYTES: usize = 16 << 20;
-
 /// A rank's side of the exchanges, with the memory that they need.
 #[derive(Debug)]
 pub struct Exchange {
@@ -65,7 +62,7 @@ pub(crate) struct Shared {
 impl Exchange {
     /// Exchanges over `collectives`.
     pub fn new(collectives: Arc<dyn Collectives>) -> Self {
-        Self { collectives, bucket: vec![0.0; BUCKET_BYTES / size_of::<f64>()] }
+        Self { bucket: vec![0.0; (collectives.bucket_bytes() / size_of::<f64>()).max(1)], collectives }
     }
 
     /// What it exchanges over.

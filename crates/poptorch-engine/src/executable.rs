@@ -5,6 +5,8 @@ use poptorch_kernels::{Cpu, Kernel};
 use poptorch_primitive::Function;
 use poptorch_program::{Block, ComputeSet, Program, Storage, VariableId};
 
+use crate::arenas::{Arenas, SHARED_FROM};
+use crate::pages::Pages;
 use crate::team::Team;
 use crate::workspace::{MemoryMap, Workspace};
 use crate::{EngineError, Step, reuse};
@@ -23,6 +25,8 @@ pub struct Executable {
     /// Absent if no set has blocks to share, so that a small step wakes nobody.
     pub(crate) team: Option<Arc<Team>>,
     pub(crate) memory: MemoryMap,
+    /// Absent if its workspaces are small enough to keep their own.
+    arenas: Option<Arc<Arenas>>,
     /// One for each step that has ever run at the same time as the others.
     #[expect(clippy::vec_box, reason = "a step is moved about with its workspace, which a tiny one would feel")]
     idle: Mutex<Vec<Box<Workspace>>>,
@@ -52,7 +56,7 @@ pub(crate) struct Port {
 }
 
 impl Executable {
-    pub(crate) fn new(program: Program, team: Arc<Team>, cpu: &Cpu) -> Result<Self, EngineError> {
+    pub(crate) fn new(program: Program, team: Arc<Team>, arenas: Arc<Arenas>, cpu: &Cpu) -> Result<Self, EngineError> {
         let sets = tracing::info_span!("bind").in_scope(|| bind_sets(&program, cpu))?;
         let team = Some(team).filter(|_| sets.iter().any(|set| set.blocks.len() > 1));
         let _span = tracing::info_span!("plan").entered();
@@ -61,9 +65,9 @@ impl Executable {
         let packable = packable(&program, &sets, &ports);
         let readers = reuse::find(&program, &sets, &packable);
         let memory = MemoryMap::new(&program, readers, kernel_scratch, team.as_ref().map_or(1, |team| team.threads()));
-        let idle = Mutex::new(vec![Workspace::new(&program, &memory)?]);
+        let arenas = Some(arenas).filter(|_| memory.bytes() >= SHARED_FROM);
         let loss = program.variables().find(|(_, variable)| variable.storage == Storage::Loss).map(|(id, _)| id);
-        Ok(Self {
+        let executable = Self {
             packable,
             port_count: ports.iter().flatten().count(),
             ports,
@@ -72,8 +76,12 @@ impl Executable {
             sets,
             team,
             memory,
-            idle,
-        })
+            arenas,
+            idle: Mutex::default(),
+        };
+        // A lack of memory shows now, and the first step allocates nothing.
+        drop(executable.step()?);
+        Ok(executable)
     }
 
     /// The program that it runs.
@@ -97,10 +105,19 @@ impl Executable {
     #[inline]
     pub fn step(&self) -> Result<Step<'_>, EngineError> {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        Ok(Step::new(self, idle.map_or_else(|| Workspace::new(&self.program, &self.memory), Ok)?))
+        let mut workspace = idle.unwrap_or_else(|| Workspace::new(&self.program));
+        if !workspace.has_pages() {
+            let bytes = self.memory.bytes();
+            let pages = self.arenas.as_ref().map_or_else(|| Pages::new(bytes), |arenas| arenas.take(bytes))?;
+            workspace.move_into(pages, &self.program, &self.memory);
+        }
+        Ok(Step::new(self, workspace))
     }
 
-    pub(crate) fn give_back(&self, workspace: Box<Workspace>) {
+    pub(crate) fn give_back(&self, mut workspace: Box<Workspace>) {
+        if let Some(arenas) = &self.arenas {
+            workspace.move_out().into_iter().for_each(|pages| arenas.give_back(pages));
+        }
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(workspace);
     }
 }

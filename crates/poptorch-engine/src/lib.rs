@@ -34,6 +34,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod arenas;
 mod call;
 mod chain;
 mod collectives;

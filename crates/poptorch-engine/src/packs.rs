@@ -56,9 +56,6 @@ impl Shelf {
     }
 }
 
-// SAFETY: pages are written only under the lock, before their addresses are handed out.
-unsafe impl Send for Shelf {}
-
 impl Packs {
     /// Packs that take no more than `limit` bytes. Weights beyond that are read as they are.
     pub fn new(limit: usize) -> Self {

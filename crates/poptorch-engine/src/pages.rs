@@ -12,8 +12,12 @@ const HUGE_PAGE: usize = 2 << 20;
 #[derive(Debug)]
 pub(crate) struct Pages {
     start: NonNull<u8>,
+    bytes: usize,
     _mapping: MmapMut,
 }
+
+// SAFETY: `start` points into the mapping, which it owns.
+unsafe impl Send for Pages {}
 
 impl Pages {
     pub(crate) fn new(bytes: usize) -> Result<Self, EngineError> {
@@ -29,13 +33,23 @@ impl Pages {
         #[cfg(target_os = "linux")]
         if is_huge {
             // Only a hint, which a system without huge pages refuses.
-            let _ = mapping.advise(memmap2::Advice::HugePage);
+            let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, in_huge_pages(bytes));
         }
-        Ok(Self { start: NonNull::from(&mut mapping[skipped..]).cast(), _mapping: mapping })
+        Ok(Self { start: NonNull::from(&mut mapping[skipped..]).cast(), bytes, _mapping: mapping })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.bytes
     }
 
     /// The address of byte `offset`.
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {
         self.start.as_ptr().wrapping_add(offset)
     }
+}
+
+/// A last huge page that is partly used wastes memory, and matters little beside several whole ones.
+#[cfg(target_os = "linux")]
+fn in_huge_pages(bytes: usize) -> usize {
+    if bytes < 8 * HUGE_PAGE { bytes.next_multiple_of(HUGE_PAGE) } else { bytes / HUGE_PAGE * HUGE_PAGE }
 }

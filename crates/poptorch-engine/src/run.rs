@@ -63,7 +63,7 @@ pub(crate) unsafe fn run_sets(
     while let Some(bound) = executable.sets.get(set) {
         let start = times.is_some().then(Instant::now);
         if let (Some((offset, true)), Some(packing)) = (executable.memory.reused[set], bound.kernel.packing()) {
-            let (operand, to) = (run.workspace.operands[bound.operands.start + 1], run.workspace.pages.at(offset));
+            let (operand, to) = (run.workspace.operands[bound.operands.start + 1], run.workspace.at(offset));
             // SAFETY: the plan keeps this place for the copy, and no set of this step is running.
             unsafe {
                 to.write_bytes(0, packing.bytes());
@@ -135,7 +135,7 @@ impl Run<'_> {
     #[inline]
     fn run_block(&self, set: usize, number: usize, locker: &Locker) -> Result<(), Fault> {
         let bound = &self.executable.sets[set];
-        let reused = self.executable.memory.reused[set].map(|(offset, _)| self.workspace.pages.at(offset).cast_const());
+        let reused = self.executable.memory.reused[set].map(|(offset, _)| self.workspace.at(offset).cast_const());
         let packed = reused.or(self.workspace.packed[set].filter(|_| self.is_packed));
         let (block, mut operands) = (&bound.blocks[number], &self.workspace.operands[bound.operands.clone()]);
         if block.output_shift != 0 || bound.is_chained {

@@ -4,7 +4,6 @@ use std::ptr;
 
 use poptorch_program::{ComputeSet, Program, Storage, VariableId};
 
-use crate::EngineError;
 use crate::chain::{Lives, Local};
 use crate::exchange::Shared;
 use crate::pages::Pages;
@@ -18,7 +17,7 @@ const PAGE: usize = 4096;
 /// Enough for most models, so that not even their first step allocates.
 const STREAMS: usize = 16;
 
-/// Where everything lies in a workspace: the arena, then a locker for each thread.
+/// Where everything lies in a workspace: a locker for each thread, then the arena, whose end is the least used.
 #[derive(Debug)]
 pub(crate) struct MemoryMap {
     arena: Plan,
@@ -44,15 +43,17 @@ impl MemoryMap {
         });
         let (readers, packs): (Vec<_>, Vec<_>) = readers.into_iter().map(|Readers { sets, need }| (sets, need)).unzip();
         let mut arena = plan(&needs.chain(packs).collect::<Vec<_>>());
-        let mut reused = vec![None; program.sets().len()];
-        for (sets, &offset) in readers.iter().zip(&arena.offsets[program.variables().len()..]) {
-            sets.iter().for_each(|&set| reused[set] = Some((offset, set == sets[0])));
-        }
         arena.bytes = round_up(arena.bytes, PAGE);
         let kernel_scratch = round_up(kernel_scratch, ALIGNMENT);
         let operands = program.sets().iter().map(|set| set.operands().len()).max().unwrap_or(0);
         let locker_bytes =
             round_up(kernel_scratch.saturating_add(room_bytes).saturating_add(operands * size_of::<*mut u8>()), PAGE);
+        let lockers = locker_bytes.saturating_mul(threads);
+        arena.offsets.iter_mut().for_each(|offset| *offset = offset.saturating_add(lockers));
+        let mut reused = vec![None; program.sets().len()];
+        for (sets, &offset) in readers.iter().zip(&arena.offsets[program.variables().len()..]) {
+            sets.iter().for_each(|&set| reused[set] = Some((offset, set == sets[0])));
+        }
         Self { arena, locals, reused, kernel_scratch, room_bytes, locker_bytes, threads }
     }
 
@@ -68,7 +69,10 @@ fn round_up(bytes: usize, multiple: usize) -> usize {
 
 #[derive(Debug)]
 pub(crate) struct Workspace {
-    pub(crate) pages: Pages,
+    /// Absent between steps, if they are shared.
+    pages: Option<Pages>,
+    /// Where the pages began when `operands` was last filled in.
+    base: *mut u8,
     /// The start of each operand's variable, set after set. An entry for a port holds only while that is bound.
     pub(crate) operands: Vec<*mut u8>,
     /// For each set, its second operand in the [`Packs`](crate::Packs) of this `edition`, if that is there.
@@ -97,17 +101,15 @@ pub(crate) struct Locker {
 }
 
 impl Workspace {
-    pub(crate) fn new(program: &Program, memory: &MemoryMap) -> Result<Box<Self>, EngineError> {
-        let pages = Pages::new(memory.bytes())?;
+    pub(crate) fn new(program: &Program) -> Box<Self> {
         let operands = program.sets().iter().flat_map(ComputeSet::operands);
         let operands = operands.map(|operand| match &program.variable(operand.variable).storage {
-            Storage::Scratch => pages.at(memory.arena.offsets[operand.variable.index()]),
             // A tensor's bytes stay where they are when the program moves.
             Storage::Constant(value) => value.bytes().as_ptr().cast_mut(),
             _ => ptr::null_mut(),
         });
         let (is_bound, streams) = (vec![false; program.variables().len()], Vec::with_capacity(STREAMS));
-        Ok(Box::new(Self {
+        Box::new(Self {
             operands: operands.collect(),
             packed: vec![None; program.sets().len()],
             edition: None,
@@ -115,15 +117,45 @@ impl Workspace {
             streams,
             shared: Vec::new(),
             staging: Vec::new(),
-            pages,
-        }))
+            pages: None,
+            base: ptr::null_mut(),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn has_pages(&self) -> bool {
+        self.pages.is_some()
+    }
+
+    /// Lays the arena and the lockers of `memory`, which is the map of `program`, in `pages`.
+    pub(crate) fn move_into(&mut self, pages: Pages, program: &Program, memory: &MemoryMap) {
+        assert!(pages.len() >= memory.bytes());
+        if std::mem::replace(&mut self.base, pages.at(0)) != pages.at(0) {
+            let operands = program.sets().iter().flat_map(ComputeSet::operands);
+            for (start, operand) in self.operands.iter_mut().zip(operands) {
+                if program.variable(operand.variable).storage == Storage::Scratch {
+                    *start = pages.at(memory.arena.offsets[operand.variable.index()]);
+                }
+            }
+        }
+        self.pages = Some(pages);
+    }
+
+    pub(crate) fn move_out(&mut self) -> Option<Pages> {
+        self.pages.take()
+    }
+
+    /// The address of byte `offset` of its pages.
+    #[inline]
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        self.base.wrapping_add(offset)
     }
 
     /// `memory` is the map from which this workspace was made.
     pub(crate) fn locker(&self, memory: &MemoryMap, thread: usize) -> Locker {
         assert!(thread < memory.threads);
-        let start = memory.arena.bytes + thread * memory.locker_bytes;
-        let room = self.pages.at(start + memory.kernel_scratch);
-        Locker { kernel_scratch: self.pages.at(start), room, operands: room.wrapping_add(memory.room_bytes).cast() }
+        let start = thread * memory.locker_bytes;
+        let room = self.at(start + memory.kernel_scratch);
+        Locker { kernel_scratch: self.at(start), room, operands: room.wrapping_add(memory.room_bytes).cast() }
     }
 }

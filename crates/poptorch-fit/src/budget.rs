@@ -25,7 +25,7 @@ pub struct MemoryPlan {
 }
 
 /// Recomputation goes first, as it changes no result; then come ever smaller micro-batches, each without it first.
-pub(crate) fn search(Fit { mut steps, options, epoch, .. }: Fit, bytes: u64) -> Result<MemoryPlan, FitError> {
+pub(crate) fn search(Fit { mut steps, options, validates, .. }: Fit, bytes: u64) -> Result<MemoryPlan, FitError> {
     if let Some(kind) = options.device().filter(|&kind| kind != DeviceKind::Cpu) {
         return Err(FitError::BudgetOnTiles { device: kind.name() });
     }
@@ -47,7 +47,7 @@ pub(crate) fn search(Fit { mut steps, options, epoch, .. }: Fit, bytes: u64) -> 
             let options = steps.cut(options, rows);
             let peak_bytes = match peak_bytes(&step, &options) {
                 Err(_) if least.is_some() => continue,
-                peak => peak?.saturating_add(other_programs(&mut steps, &options, rows, epoch)),
+                peak => peak?.saturating_add(validates.then(|| validation_bytes(&mut steps, &options, rows)).flatten().unwrap_or(0)),
             };
             let plain_bytes = least.as_ref().map_or(peak_bytes, |least| least.plain_bytes);
             let plan = MemoryPlan {
@@ -67,17 +67,12 @@ pub(crate) fn search(Fit { mut steps, options, epoch, .. }: Fit, bytes: u64) -> 
     Ok(least.expect("the step as it was given has been tried"))
 }
 
-/// What the programs for other batches than those of so many `rows` add. They share the state, but nothing else.
-fn other_programs(steps: &mut Steps, options: &Options, rows: usize, [trained, validated]: [usize; 2]) -> u64 {
-    let full = if validated >= rows { rows } else { 0 };
-    let others = [(steps.first.mode, trained % rows), (Mode::Evaluation, full), (Mode::Evaluation, validated % rows)];
-    let added = |(mode, rows): (Mode, usize)| {
-        let mut peak = |rows: usize| peak_bytes(&steps.of(rows)?.in_mode(mode), options).ok();
-        // Memory grows evenly with the rows, so two sizes tell the state's part from the rest.
-        let (own, smaller) = (peak(rows)?, if rows > 2 { 2 } else { 1 });
-        Some(own.checked_sub(peak(smaller)?)? / (rows - smaller).max(1) as u64 * rows as u64)
-    };
-    others.into_iter().filter(|&(_, rows)| rows > 0).filter_map(added).sum()
+/// At most what validation adds to training on batches of so many `rows`: its outputs, and an arena if it needs more.
+fn validation_bytes(steps: &mut Steps, options: &Options, rows: usize) -> Option<u64> {
+    let mut peak = |rows: usize| peak_bytes(&steps.of(rows)?.in_mode(Mode::Evaluation), options).ok();
+    // Memory grows evenly with the rows, so two sizes tell the state's part from the rest.
+    let [fewer, more] = if rows > 2 { [2, rows] } else { [2, 3] };
+    Some(peak(more)?.checked_sub(peak(fewer)?)? / (more - fewer) as u64 * rows as u64)
 }
 
 fn peak_bytes(step: &Step, options: &Options) -> Result<u64, Error> {

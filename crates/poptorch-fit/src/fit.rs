@@ -21,8 +21,7 @@ pub(crate) type Watcher<'a> = dyn FnMut(Progress) -> ControlFlow<()> + 'a;
 pub struct Fit<'a> {
     pub(crate) steps: Steps<'a>,
     pub(crate) options: Options,
-    /// The rows that are trained on, and those that are validated on.
-    pub(crate) epoch: [usize; 2],
+    pub(crate) validates: bool,
     pub(crate) time_limit: Duration,
     pub(crate) watcher: Box<Watcher<'a>>,
 }
@@ -42,7 +41,7 @@ impl<'a> Fit<'a> {
     pub fn new(step: Step) -> Self {
         let steps = Steps { first: Arc::new(step), others: HashMap::new(), maker: None, stand_in: None };
         let watcher = Box::new(|_: Progress| ControlFlow::Continue(()));
-        Self { steps, options: Options::default(), epoch: [0; 2], time_limit: Duration::from_secs(40), watcher }
+        Self { steps, options: Options::default(), validates: false, time_limit: Duration::from_secs(40), watcher }
     }
 
     /// The options to start from. With `num_ipus`, that many IPUs are used.
@@ -70,9 +69,9 @@ impl<'a> Fit<'a> {
         self
     }
 
-    /// Has a budget count too the programs for the short last batch of so many `rows`, and for `validated` rows.
-    pub fn over_epochs(self, rows: usize, validated: usize) -> Self {
-        Self { epoch: [rows, validated], ..self }
+    /// Has a budget count too the evaluation of batches like the step's own.
+    pub fn with_validation(self) -> Self {
+        Self { validates: true, ..self }
     }
 
     /// The time after which a plan that fits is improved no further; 40 seconds by default. A search that ends sooner

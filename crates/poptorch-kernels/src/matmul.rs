@@ -34,6 +34,8 @@ impl MatmulKernel {
             && plain - packing <= transposed
             && layouts[layouts.len() - 1].strides()[1] == 1
             && (!gemm.is_in_pairs() || block[2] == a[1]);
+        let is_upright = |factor: usize| layouts[factor].strides()[block.len() - 3 + factor] != 1;
+        let gemm = if is_upright(0) && is_upright(left) { gemm.for_upright_left() } else { gemm };
         Self { gemm: if block.len() > 3 { gemm.skipping_zeros() } else { gemm }, epilogue, left, gains_by_packing }
     }
 

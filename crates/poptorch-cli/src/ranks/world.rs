@@ -19,10 +19,16 @@ use super::Ranks;
 /// MPI counts in 32 bits.
 const LONGEST_MESSAGE: usize = 1 << 30;
 
+/// Between ranks of one machine, a bucket of this size is filled, summed and drained within a core's cache, in about
+/// a quarter of the time that one of 16 MiB takes for the same bytes.
+const LOCAL_BUCKET_BYTES: usize = 512 << 10;
+const NETWORK_BUCKET_BYTES: usize = 16 << 20;
+
 #[derive(Debug)]
 struct World {
     rank: usize,
     ranks: usize,
+    bucket_bytes: usize,
     /// What is sent, as the `mpi` crate cannot reduce in place. The lock also lets one thread at a time call MPI.
     copies: Mutex<(Vec<f32>, Vec<f64>)>,
 }
@@ -38,7 +44,9 @@ pub(super) fn connect() -> Result<Ranks> {
     );
     let (rank, ranks) = (universe.world().rank() as usize, universe.world().size() as usize);
     explain_termination(rank)?;
-    let collectives = (ranks > 1).then(|| Arc::new(World { rank, ranks, copies: Mutex::default() }) as _);
+    let is_local = universe.world().split_shared(0).size() as usize == ranks;
+    let bucket_bytes = if is_local { LOCAL_BUCKET_BYTES } else { NETWORK_BUCKET_BYTES };
+    let collectives = (ranks > 1).then(|| Arc::new(World { rank, ranks, bucket_bytes, copies: Mutex::default() }) as _);
     Ok(Ranks { collectives, leave: Some(Box::new(move || drop(ManuallyDrop::into_inner(universe)))) })
 }
 
@@ -65,6 +73,10 @@ impl Collectives for World {
 
     fn ranks(&self) -> usize {
         self.ranks
+    }
+
+    fn bucket_bytes(&self) -> usize {
+        self.bucket_bytes
     }
 
     fn all_reduce(&self, bucket: Bucket<'_>) -> Result<(), RankError> {

@@ -19,6 +19,14 @@ pub trait Collectives: Debug + Send + Sync {
     /// The number of ranks.
     fn ranks(&self) -> usize;
 
+    /// How many bytes of gradients are summed at a time. It must be the same on all ranks.
+    ///
+    /// The default is large enough that a network's latency matters little. Shared memory does best with buckets that
+    /// stay in a core's cache.
+    fn bucket_bytes(&self) -> usize {
+        16 << 20
+    }
+
     /// Replaces each element by its sum over all ranks, all of which must get the same bits.
     fn all_reduce(&self, bucket: Bucket<'_>) -> Result<(), RankError>;
 

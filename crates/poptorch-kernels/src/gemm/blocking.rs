@@ -40,6 +40,7 @@ pub(crate) struct Gemm {
     partials: Option<DType>,
     skips_zeros: bool,
     in_pairs: bool,
+    may_pack_left: bool,
 }
 
 /// The cuts of one product.
@@ -91,6 +92,7 @@ impl Gemm {
             partials,
             skips_zeros: false,
             in_pairs: false,
+            may_pack_left: true,
         };
         matches!(partials, None | Some(DType::F16 | DType::BF16)).then_some(gemm)
     }
@@ -98,6 +100,11 @@ impl Gemm {
     /// Looks for [runs of zeros](super::zeros) in the left factor.
     pub(crate) fn skipping_zeros(self) -> Self {
         Self { skips_zeros: true, ..self }
+    }
+
+    /// For left factors that are not transposed. Those are never packed, so fewer sums wait in the scratch.
+    pub(crate) fn for_upright_left(self) -> Self {
+        Self { may_pack_left: false, ..self }
     }
 
     /// Rounds the factors to [`bf16`](super::pairs) if `cpu` does so, and that gains time for a whole product of so many
@@ -118,7 +125,14 @@ impl Gemm {
     /// Enough for any product of at most these sizes, with the lists of offsets of both factors.
     pub(crate) fn scratch_bytes(&self, rows: usize, columns: usize, depth: usize) -> usize {
         let (wide, deep) = (columns.min(MAX_COLUMNS).next_multiple_of(self.tile_columns), depth.clamp(1, MAX_STRETCH));
-        let band = if depth > SHORT_STRETCH || self.partials.is_some() { BAND_ROWS } else { PACKED_ROWS };
+        let longest = MAX_STRETCH.min(self.packed_values / self.tile_columns / MAX_LANES * MAX_LANES);
+        let band = match depth {
+            _ if self.partials.is_some() => BAND_ROWS,
+            ..=SHORT_STRETCH => PACKED_ROWS,
+            _ if self.may_pack_left || depth > longest => BAND_ROWS,
+            // Only a product of few rows then takes such a depth in several stretches.
+            _ => FEW_ROWS + TILE_ROWS,
+        };
         let sums = band.min(rows.saturating_add(TILE_ROWS)) * pitch(wide);
         let floats = [PACKED_ROWS * (deep + PANEL_GAP), self.packed_values.min(wide * deep) + wide * PANEL_GAP, sums]
             .map(Scratch::bytes_of::<f32>);
@@ -131,7 +145,7 @@ impl Gemm {
         let ([rows, columns, depth], tile) =
             ([left.outer.len(), right.outer.len(), left.depth.len()], self.tile_columns);
         // A transposed left factor has a cache line, often in the same set, for each step of the depth.
-        let packs_left = left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
+        let packs_left = self.may_pack_left && left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
         // Packing waits on memory unless the next group is fetched early, which needs room.
         // One row of tiles reads a packed factor only once, so a small one needs no room and no second fetch.
         // Nor does any beside the lowest tiles, which have no arithmetic to hide that fetch behind.
@@ -239,14 +253,14 @@ mod tests {
         for (tile_columns, packed_values) in
             [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
         {
-            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false, in_pairs: false };
+            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false, in_pairs: false, may_pack_left: true };
             for (rows, columns, depth) in
                 sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
             {
-                for case in 0..48 {
-                    let gemm = Gemm { partials: (case & 4 != 0).then_some(DType::F16), ..gemm };
+                for case in 0..96 {
+                    let gemm = Gemm { partials: (case & 4 != 0).then_some(DType::F16), may_pack_left: case < 48, ..gemm };
                     let steps = |bit: usize| if case >> bit & 1 == 0 { [1, 9] } else { [9, 1] };
-                    let ending = [Ending::InRegisters, Ending::InStrips, Ending::Crosswise][case / 16];
+                    let ending = [Ending::InRegisters, Ending::InStrips, Ending::Crosswise][case / 16 % 3];
                     let (left, right) = (factor(rows, depth, steps(0)), factor(columns, depth, steps(1)));
                     let blocking = gemm.blocking(&left, &right, ending, case & 8 != 0);
                     let lists = [rows, columns, depth, depth, blocking.stretch].map(Scratch::bytes_of::<isize>);
