@@ -16,7 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["poptorch-compiler"],
     &["poptorch-train", "poptorch-fit", "poptorch-report"],
     &["poptorch-cli", "poptorch-py"],
-    &["poptorch-tests", "xtask"],
+    &["poptorch-tests", "poptorch-fuzz", "xtask"],
 ];
 
 const MAY_USE_UNSAFE: &[&str] = &["poptorch-kernels", "poptorch-engine", "poptorch-py"];

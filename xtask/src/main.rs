@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod architecture;
+mod hunt;
+mod installs;
 mod package;
 mod python;
 mod rust;
@@ -29,6 +31,10 @@ Usage: cargo xtask COMMAND
   test-python [ARGS]     Build poptorch and run pytest ARGS (by default, all of tests/python)
   onnx-cases [PATTERN]   Build poptorch and run the onnx package's node cases, or those that match
   torch-ops [PATTERN]    Build poptorch and run the samples in PyTorch's op_db, or those of the ops that match
+  damage [COUNT]         Build poptorch and give it damaged files, by default 10,000
+  fuzz [SECONDS] [NAME]  Fuzz each parser, or those that are named, with cargo-fuzz
+  valgrind [ARGS]        Run the tests of the kernels and the engine under valgrind
+  installs [--quick]     Install the last commit in each way that users do, and use it; --quick does not optimise
   python SCRIPT [ARGS]   Build poptorch for release and run a script, with the command's path in POPTORCH_BIN
   bench [ARGS]           Time poptorch against its peers, and rewrite docs/performance.md; see `bench --help`
   develop                Build poptorch, so that the Python environment can import it from this checkout
@@ -57,6 +63,12 @@ fn run(args: &[OsString]) -> Result<ExitCode> {
         (Some("test-python"), _) => Python::set_up(&workspace)?.test(args)?,
         (Some("onnx-cases"), _) => Python::set_up(&workspace)?.run_cases("node_cases.py", args)?,
         (Some("torch-ops"), _) => Python::set_up(&workspace)?.run_cases("package/op_samples.py", args)?,
+        (Some("damage"), _) => Python::set_up(&workspace)?.run_cases("damaged_files.py", args)?,
+        (Some("fuzz"), _) => hunt::fuzz(&workspace, Python::set_up(&workspace)?.interpreter(), args)?,
+        (Some("valgrind"), _) => hunt::valgrind(&workspace, args)?,
+        (Some("installs"), _) if args.iter().all(|flag| flag == "--quick") => {
+            installs::check(&workspace, Python::set_up(&workspace)?.interpreter(), args.is_empty())?;
+        }
         (Some("bench"), _) => Python::set_up(&workspace)?.bench(args)?,
         (Some("develop"), []) => _ = Python::set_up(&workspace)?.develop("dev")?,
         (Some("wheel"), []) => Python::set_up(&workspace)?.build_wheel()?,

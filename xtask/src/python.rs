@@ -53,7 +53,7 @@ impl<'a> Python<'a> {
         })
     }
 
-    /// Runs one of the scripts in `tests/python` that go through another project's test cases.
+    /// Runs one of the scripts in `tests/python` that go through many cases.
     pub(crate) fn run_cases(&self, script: &str, args: &[OsString]) -> Result<()> {
         let (binary, path) = (self.develop("dev")?, self.workspace.root().join("tests/python").join(script));
         step(script, || run(self.command().arg(path).args(args).env("POPTORCH_BIN", binary)))

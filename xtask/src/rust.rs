@@ -44,6 +44,12 @@ impl Workspace {
         self.0.target_directory.as_std_path()
     }
 
+    /// The name and version of each crate that is for a registry.
+    pub(crate) fn published(&self) -> impl Iterator<Item = (&str, String)> {
+        let packages = self.0.workspace_packages().into_iter().filter(|package| package.publish.is_none());
+        packages.map(|package| (package.name.as_str(), package.version.to_string()))
+    }
+
     pub(crate) fn lint(&self) -> Result<()> {
         for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
             let version = probe(self.cargo(subcommand).arg("--version"));
@@ -122,7 +128,7 @@ impl Workspace {
         cargo
     }
 
-    fn cargo(&self, subcommand: &str) -> Command {
+    pub(crate) fn cargo(&self, subcommand: &str) -> Command {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         // A relative target folder would otherwise move with the working directory.
         cargo.arg(subcommand).current_dir(self.root()).env("CARGO_TARGET_DIR", self.target());

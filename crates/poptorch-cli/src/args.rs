@@ -5,13 +5,16 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use poptorch_compiler::Options;
 use poptorch_train::Loss;
 
+use crate::data::{DataArgs, first_given};
 use crate::optimizer::{OptimizerArgs, ScheduleArgs};
 use crate::purpose::Purpose;
 use crate::replica_groups::ReplicaGroupArgs;
+use crate::report::Report;
 use crate::report_files::ReportFiles;
 
 /// Compiles an ONNX model, with its gradients and optimizer, into one program for this CPU.
@@ -54,6 +57,16 @@ pub(crate) enum Command {
         /// Describe only this option
         key: Option<String>,
     },
+    /// Print the script by which a shell completes this command's flags
+    Completions { shell: Shell },
+}
+
+pub(crate) fn completions(shell: Shell) -> Report {
+    let (mut script, mut report) = (Vec::new(), Report::default());
+    clap_complete::generate(shell, &mut Cli::command(), "poptorch", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    report.key("script", &*script).note(script.trim_end());
+    report
 }
 
 #[derive(Args)]
@@ -70,7 +83,7 @@ pub(crate) struct DemoArgs {
 
 #[derive(Args)]
 pub(crate) struct RunArgs {
-    /// Where to save the outputs
+    /// Where to save the outputs. A name that ends in .csv or .tsv gets a table, with each row's likeliest class
     #[arg(long, value_name = "OUT.npz")]
     pub(crate) output: PathBuf,
     #[command(flatten)]
@@ -126,7 +139,7 @@ pub(crate) struct TrainArgs {
     /// Draw the loss and the validation scores on a page that works offline
     #[arg(long, value_name = "FILE")]
     pub(crate) html: Option<PathBuf>,
-    /// Keep in this file all that is needed to go on after a crash
+    /// Keep in this file all that is needed to go on after a crash, Ctrl-C or SIGTERM
     #[arg(long, value_name = "FILE")]
     pub(crate) checkpoint: Option<PathBuf>,
     /// Weight updates between checkpoints [default: those of an epoch]
@@ -207,13 +220,14 @@ pub(crate) struct ModelArgs {
     /// An ONNX file
     #[arg(value_name = "MODEL", help_heading = "Arguments")]
     pub(crate) path: PathBuf,
-    /// Use these weights in place of the model's own
+    /// Use these weights in place of the model's own: a file, the index of its shards, or their folder
     #[arg(long, value_name = "FILE.safetensors")]
     pub(crate) weights: Option<PathBuf>,
     /// Let --weights lack some, which then keep the model's values
     #[arg(long, requires = "weights")]
     pub(crate) partial_weights: bool,
-    /// Data for an input, as .npy or .npz. A lone file feeds the only input, or is an .npz keyed by input name
+    /// Data for an input: npy, npz, CSV, IDX, or a folder of images. A lone file feeds the only input, or is keyed by
+    /// input name
     #[arg(long = "input", value_name = "[NAME=]FILE")]
     pub(crate) inputs: Vec<String>,
     /// Fix an input's open dimensions. The first is the batch size
@@ -225,15 +239,20 @@ pub(crate) struct ModelArgs {
     /// The batch size that is built into a model whose inputs leave it open. It is then taken out where needed
     #[arg(long, value_name = "N")]
     pub(crate) exported_batch: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(crate) data: DataArgs,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Training")]
 pub(crate) struct TrainingArgs {
-    /// Targets: a file, or the name of an array in an .npz file given to --input
-    #[arg(long, value_name = "FILE|NAME")]
+    /// Targets: a file, or an array or column of a file given to --input [default: an image folder's classes]
+    #[arg(long, value_name = "FILE|NAME", allow_negative_numbers = true)]
     pub(crate) labels: Option<String>,
-    /// cross-entropy, nll, bce, mse, l1 or output:NAME [default: cross-entropy for whole-number labels, else mse]
+    /// Take a column of labels as the names of classes, even where they look like numbers
+    #[arg(long, requires = "labels")]
+    pub(crate) text_labels: bool,
+    /// cross-entropy, nll, bce, mse, l1 or output:NAME [default: cross-entropy for whole-number or text labels, else mse]
     #[arg(long)]
     pub(crate) loss: Option<Loss>,
     /// Batches whose gradients go into one weight update [default: 1]
@@ -291,7 +310,7 @@ impl TrainingArgs {
             ("--accumulate", self.accumulate.is_some()),
             ("--freeze", !self.freeze.is_empty()),
         ];
-        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag)).or(self.optimizer.any_given())
+        first_given(flags).or(self.optimizer.any_given())
     }
 }
 

@@ -49,7 +49,7 @@ fn training(args: &BenchArgs, workload: Workload, optimizer: Optimizer) -> Resul
     let start = Instant::now();
     let mut trainer = training.prepare().map_err(|error| blame(error, &given))?;
     let compile_time = start.elapsed();
-    let batches: Vec<_> = trainer.data().batches(step_rows, Order::Sequential)?.collect();
+    let batches: Vec<_> = trainer.data().batches(step_rows, Order::Sequential)?.collect::<Result<_, _>>()?;
     let ios: Vec<StepIo> = batches.iter().map(|batch| batch.iter().collect()).collect();
     measure(args, trainer.session_mut(), Mode::Training, &ios, batch_size, compile_time)
 }

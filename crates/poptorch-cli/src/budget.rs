@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use poptorch_fit::{Fit, MemoryPlan};
 
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::report::Report;
 
 /// What the process takes besides its tensors: code, stacks, and what compiling leaves with the allocator.
@@ -28,7 +28,8 @@ pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
 impl Budget {
     pub(crate) fn search(fit: Fit, limit: u64, given: &Given) -> Result<Self> {
         let arrays = given.inputs.iter().map(|(_, array)| array).chain(&given.labels);
-        let besides = RESERVE + arrays.map(|array| array.tensor.bytes().len() as u64).sum::<u64>();
+        let besides =
+            RESERVE + arrays.filter_map(|array| array.rows.in_memory()).map(|it| it.bytes().len() as u64).sum::<u64>();
         Ok(Self { plan: fit.within(limit.saturating_sub(besides))?, limit, besides })
     }
 

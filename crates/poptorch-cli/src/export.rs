@@ -8,6 +8,7 @@ use poptorch_onnx::{Export, ModelProblem, OnnxError, OnnxModel};
 use poptorch_train::fixed_batch_size;
 
 use crate::args::{ExportArgs, wrong_call};
+use crate::data::Preprocessing;
 use crate::destinations;
 use crate::model::Model;
 use crate::report::Report;
@@ -16,6 +17,9 @@ use crate::weights::{is_safetensors, warn_of_absent};
 pub(crate) fn export(args: &ExportArgs) -> Result<Report> {
     if !args.model.inputs.is_empty() {
         return Err(wrong_call("export reads no data; leave out --input, and fix sizes with --shape"));
+    }
+    if let Some(flag) = args.model.data.any_given() {
+        return Err(wrong_call(format!("export reads no data; leave out {flag}")));
     }
     let keeps_nodes = args.keep_nodes || is_safetensors(&args.output);
     if keeps_nodes && (args.model.batch_size.is_some() || !args.model.shapes.is_empty()) {
@@ -37,7 +41,8 @@ pub(crate) fn export(args: &ExportArgs) -> Result<Report> {
         model.file.save(&args.output, [])?;
     } else {
         let graph = with_shapes(&model, args.model.batch_size)?;
-        let export = Export::new(&graph);
+        let saved = model.file.metadata(Preprocessing::KEY).into_iter();
+        let export = saved.fold(Export::new(&graph), |export, text| export.metadata(Preprocessing::KEY, text));
         export.save(&args.output).map_err(advise)?;
         report.key("opset", export.opset()).row("opset", export.opset());
     }

@@ -6,17 +6,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use poptorch_compiler::{Compiler, MeanStrategy, Mode, Options};
+use poptorch_compiler::{Compiler, Mode, Options};
 use poptorch_data::write_atomically;
 use poptorch_fit::{Fit, Found, Plan, Progress, Step};
 use poptorch_report::{Page, Table};
-use poptorch_tensor::TensorType;
 use poptorch_train::Training;
 use serde_json::{Value, json};
 
 use crate::args::FitArgs;
 use crate::budget::Budget;
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::progress::percent;
 use crate::purpose::Purpose;
 use crate::report::{Report, harmless};
@@ -39,12 +38,11 @@ pub(crate) fn fit(args: &FitArgs) -> Result<Report> {
         taken.push(path);
     }
     step.files.check(&step.model, &taken)?;
-    let options = workload.options().clone();
     let (fit, given) = match optimizer {
         Some(optimizer) => {
             let TrainingWork { training, batch_size, given, .. } =
                 workload.training(&step.training, optimizer, 0, Amount::Sample)?;
-            (of_training(training, batch_size, options, &given)?, given)
+            (of_training(training, batch_size, &given)?, given)
         }
         None => of_inference(workload)?,
     };
@@ -67,24 +65,12 @@ pub(crate) fn fit(args: &FitArgs) -> Result<Report> {
     Ok(report)
 }
 
-/// The search over `training`, whose batches have so many `rows` under `options`.
-pub(crate) fn of_training(
-    training: Training,
-    rows: usize,
-    mut options: Options,
-    given: &Given,
-) -> Result<Fit<'static>> {
-    // What the loop sets by itself for several batches, the search must weigh too.
-    if options.is_set("meanAccumulationAndReplicationReductionStrategy") == Ok(false) {
-        options = options.with_mean_strategy(MeanStrategy::Running);
-    }
-    if options.replication_factor() > options.input_group_size() && options.is_set("broadcast_buffers") == Ok(false) {
-        options = options.with_broadcast_buffers(false);
-    }
+/// The search over `training`, whose batches have so many `rows`.
+pub(crate) fn of_training(training: Training, rows: usize, given: &Given) -> Result<Fit<'static>> {
+    let options = training.options_for_micro_batches();
     let step = move |rows: usize| {
         let (compiler, data) = training.clone().batch_size(rows).into_compiler()?;
-        let types = data.iter().map(|(name, all)| (name, TensorType::new(all.dtype(), all.shape().with(0, rows))));
-        Ok(Step::new(compiler, Mode::Training, types))
+        Ok(Step::new(compiler, Mode::Training, data.batch_types(rows)))
     };
     let first = step(rows).map_err(|error| blame(error, given))?;
     Ok(Fit::new(first).options(options).other_sizes(move |rows| Ok(step(rows)?)))

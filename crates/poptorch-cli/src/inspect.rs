@@ -9,7 +9,7 @@ use poptorch_tensor::TensorType;
 use serde_json::{Value, json};
 
 use crate::args::ModelArgs;
-use crate::inputs::Given;
+use crate::data::{Given, Labelling};
 use crate::model::Model;
 use crate::obstacles::Obstacles;
 use crate::report::{Report, harmless};
@@ -48,7 +48,7 @@ fn examine(file: OnnxModel, args: &ModelArgs, found: &mut Obstacles, report: &mu
             ops.for_each(|op| *imported.entry(op.name()).or_default() += 1);
             report.key("imported_ops", imported.into_iter().collect::<Value>());
             let model = Model::new(file, graph, args)?;
-            found.examine(&model, &Given::read(&model, &args.inputs, None)?)?;
+            found.examine(&model, &Given::read(&model, args, Labelling::None)?)?;
         }
         Err(error) => found.add_error(&error),
     }

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::args::wrong_call;
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::model::Model;
 
 pub(crate) struct Maker(ChaCha8Rng);

@@ -10,12 +10,12 @@
 mod args;
 mod bench;
 mod budget;
+mod data;
 mod demo;
 mod destinations;
 mod devices;
 mod export;
 mod fit;
-mod inputs;
 mod inspect;
 mod logging;
 mod loss_log;
@@ -34,6 +34,7 @@ mod replica_groups;
 mod report;
 mod report_files;
 mod run;
+mod stop;
 mod train;
 mod unbatched;
 mod weights;
@@ -57,11 +58,13 @@ fn main() -> ExitCode {
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // With standard error closed, the exit status is all that is left to say it.
-    let lines: Vec<_> = model::with_batch_advice(message(&error)).lines().map(report::harmless).collect();
+    let lines: Vec<_> =
+        model::with_batch_advice(message(&error) + data::advice(&error)).lines().map(report::harmless).collect();
     let place = rank.map_or_else(String::new, |rank| format!("rank {rank}: "));
     // One write, so that the messages of several ranks stay apart.
     let _ = io::stderr().write_all(format!("error: {place}{}\n", lines.join("\n")).as_bytes());
-    ExitCode::from(if error.is::<WrongCall>() || purpose::blames_settings(&error) { 2 } else { 1 })
+    let status = if error.is::<WrongCall>() || purpose::blames_settings(&error) { 2 } else { 1 };
+    ExitCode::from(error.downcast_ref().map_or(status, stop::Stopped::exit_status))
 }
 
 fn execute(cli: Cli, ranks: &Ranks) -> Result<()> {
@@ -79,6 +82,7 @@ fn execute(cli: Cli, ranks: &Ranks) -> Result<()> {
         Command::Profile(args) => profile::profile(&args),
         Command::Fit(args) => fit::fit(&args),
         Command::Export(args) => export::export(&args),
+        Command::Completions { shell } => Ok(args::completions(shell)),
         Command::Devices => devices::list(),
         Command::Options { key } => options::list(key.as_deref()),
     }?;

@@ -9,7 +9,7 @@ use poptorch_train::{fix_batch, fixed_batch_size};
 use wildmatch::WildMatch;
 
 use crate::args::{ModelArgs, wrong_call};
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::report::harmless;
 
 pub(crate) struct Model {

@@ -6,7 +6,7 @@ use poptorch_onnx::{ModelProblem, OnnxError, Unsupported};
 use poptorch_tensor::{Shape, TensorType};
 use poptorch_train::{Reach, TrainError, fixed_batch_size, open_batch};
 
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::made_up::type_of;
 use crate::model::Model;
 
@@ -50,8 +50,7 @@ impl Obstacles {
         graph.set_for_training();
         let sample = match graph.specialise(&types) {
             Err(error) if error.needs_data() && given.missing(&model.inputs).is_empty() => {
-                let data = given.inputs.iter().map(|(name, array)| (name.as_str(), array.tensor.clone()));
-                graph.specialise_to(&data.collect::<Vec<_>>())
+                graph.specialise_to(&given.tensors()?)
             }
             Err(error) if error.needs_data() => {
                 let warning = "some shapes depend on the data, so they and the gradients were not checked; add --input";

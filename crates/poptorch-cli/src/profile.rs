@@ -92,11 +92,11 @@ fn training(args: &ProfileArgs, workload: Workload, optimizer: Optimizer, amount
     let TrainingWork { training, batch_size, step_rows, given } =
         workload.training(&args.training, optimizer, SEED, amount)?;
     let (mut session, data) = training.into_session().map_err(|error| blame(error, &given))?;
-    let types = data.iter().map(|(name, rows)| (name, TensorType::new(rows.dtype(), rows.shape().with(0, step_rows))));
-    let mut profiled = Profiled::new(&session, Mode::Training, &types.collect::<Vec<_>>(), batch_size)?;
+    let mut profiled = Profiled::new(&session, Mode::Training, &data.batch_types(step_rows), batch_size)?;
     args.files.save_graph(&session, Mode::Training)?;
     if profiled.device.kind() == DeviceKind::Sim {
-        session.train(&data.iter().collect::<StepIo>()).map_err(|error| advise(error.into(), &args.training))?;
+        let step = data.select(&(0..step_rows).collect::<Vec<_>>())?;
+        session.train(&step.iter().collect::<StepIo>()).map_err(|error| advise(error.into(), &args.training))?;
         profiled.counts = Some(counts(&session)?);
     }
     Ok(profiled)

@@ -1,7 +1,7 @@
 //! `poptorch train`.
 
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
@@ -13,8 +13,8 @@ use poptorch_train::{Checkpoints, Event, Length, Loss, RowOrder, TrainError, Tra
 
 use crate::args::{TrainArgs, TrainingArgs, wrong_call};
 use crate::budget::Budget;
+use crate::data::{Given, Labelling, listed};
 use crate::destinations;
-use crate::inputs::Given;
 use crate::loss_log::LossLog;
 use crate::model::Model;
 use crate::obstacles::swallowed_batch;
@@ -24,11 +24,11 @@ use crate::ranks::Ranks;
 use crate::replica_groups::{Grouped, path_of};
 use crate::report::{Format, Report};
 use crate::report_files::title;
+use crate::stop::Stop;
 use crate::weights::{is_safetensors, warn_of_absent};
-use crate::workload::TRAINING_ROWS;
 
 pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<Report> {
-    let start = Instant::now();
+    let (start, stop) = (Instant::now(), Stop::listen(ranks.rank())?);
     let length = match args.steps {
         Some(steps) => Length::Steps(steps.get()),
         None => Length::Epochs(args.epochs.map_or(1, |epochs| epochs.get())),
@@ -52,7 +52,10 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     let progress = ranks.is_first().then(|| Progress::new(steps, trainer.steps_in(Length::Epochs(1)), format));
     let (mut logged, mut curves) = (Ok(()), Curves::default());
     let html = args.html.as_deref().filter(|_| ranks.is_first());
+    let mut taken = resumed.map_or(0, |step| step.number);
+    stop.begin_training();
     let last = trainer.run(length, |event| {
+        taken += u64::from(matches!(event, Event::Step(_)));
         progress.iter().for_each(|progress| progress.show(event));
         if let (Event::Step(step), Some(log)) = (event, &mut log) {
             logged = log.record(step.number, step.loss);
@@ -60,7 +63,7 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
         if html.is_some() {
             draw(&mut curves, event);
         }
-        if logged.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if logged.is_ok() && !stop.is_asked() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     drop(progress);
     // A run that diverges has the curves that are most worth a look. A page that fails must not cost the weights.
@@ -68,6 +71,9 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     logged.with_context(unsaved)?;
     let last =
         last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
+    if taken < steps {
+        return Err(stop.error(format!("stopped after step {taken} of {steps}; {}", way_on(args))));
+    }
     let (trained, options) = (trainer.session().weights(), trainer.session().options().clone());
     let (rows, batch_size, loss) = (trainer.data().rows(), trainer.batch_size(), trainer.loss().to_string());
     // Saving copies tensors, and must not add that to the memory of training.
@@ -113,6 +119,23 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     Ok(report)
 }
 
+/// Where a run that is stopped saves its checkpoint: beside the model, unless a flag says.
+fn checkpoint_path(args: &TrainArgs) -> Option<PathBuf> {
+    let mut beside = args.save.clone().into_os_string();
+    beside.push(".checkpoint");
+    args.checkpoint.clone().or_else(|| (!destinations::is_stream(&args.save)).then(|| beside.into()))
+}
+
+fn way_on(args: &TrainArgs) -> String {
+    let Some(path) = checkpoint_path(args) else { return "nothing is saved, as there is no --checkpoint".into() };
+    let flags = match (&args.checkpoint, args.resume) {
+        (None, _) => format!(" with --checkpoint {} --resume", path.display()),
+        (_, false) => " with --resume".into(),
+        _ => String::new(),
+    };
+    format!("the run is saved in `{}`, and goes on if you repeat the command{flags}", path.display())
+}
+
 fn draw(curves: &mut Curves, event: Event) {
     match event {
         Event::Step(step) => curves.add_step(step.number, step.loss, step.learning_rate),
@@ -141,16 +164,17 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
     let options = args.session.training_options(Purpose::Train, &args.training)?;
     let schedule = args.schedule.schedule(length, optimizer.learning_rate())?;
     let is_own_loss = matches!(args.training.loss, Some(Loss::Output(_)));
-    if args.training.labels.is_none() && !is_own_loss {
-        return Err(wrong_call("training needs --labels, or --loss output:NAME if the model computes its own loss"));
-    }
     let import = if args.keep_half { OnnxModel::graph_for_training } else { OnnxModel::graph_for_training_in_f32 };
     let mut model = Model::open(&args.model, import)?;
     let options = crate::micro_batches::cut(&mut model, options, Some(&args.training))?;
     model.freeze(&args.training.freeze)?;
-    let mut given = Given::read(&model, &args.model.inputs, args.training.labels.as_deref())?;
+    let has_spare_input = model.inputs.len() > args.model.inputs.len();
+    let labelling = if is_own_loss && !has_spare_input { Labelling::IfNamed } else { Labelling::Needed };
+    let mut given = Given::read(&model, &args.model, labelling(&args.training))?;
     if is_own_loss {
         feed_labels(&mut given, &model.inputs)?;
+    } else if given.labels.is_none() {
+        return Err(wrong_call("training needs --labels, or --loss output:NAME if the model computes its own loss"));
     }
     given.require_all(&model.inputs)?;
 
@@ -161,17 +185,19 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
 
     model.warn_of_training();
     let order = if args.no_shuffle { RowOrder::Stored } else { RowOrder::Shuffled };
-    let rows = model.batch_size().unwrap_or(TRAINING_ROWS);
+    let rows = model.batch_size().unwrap_or(Training::DEFAULT_BATCH_SIZE);
     let mut training = Training::new(std::mem::take(&mut model.graph), given.dataset()?);
-    training = training.optimizer(optimizer).options(options.clone()).order(order).seed(args.seed);
+    training = training.optimizer(optimizer).options(options).order(order).seed(args.seed);
     training = grouped.apply(ranks.collectives.iter().cloned().fold(training, Training::collectives));
     if let Some(path) = &args.checkpoint {
         let period = args.checkpoint_every.map_or(Length::Epochs(1), |steps| Length::Steps(steps.get()));
         let checkpoints = Checkpoints::new(path).every(period);
         training = training.checkpoints(if args.resume { checkpoints.resume() } else { checkpoints });
+    } else if let Some(path) = checkpoint_path(args) {
+        training = training.checkpoints(Checkpoints::new(path).only_when_stopped());
     }
     if let Some(labels) = &given.labels {
-        training = training.labels(labels.tensor.clone());
+        training = training.labels(labels.rows.read()?);
     }
     if let Some(loss) = &args.training.loss {
         training = training.loss(loss.clone());
@@ -186,7 +212,7 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
         training = training.hold_back(fraction);
     }
     let search = |limit| {
-        let fit = crate::fit::of_training(training.clone(), rows, options, &given)?;
+        let fit = crate::fit::of_training(training.clone(), rows, &given)?;
         Budget::search(if args.validate.is_some() { fit.with_validation() } else { fit }, limit, &given)
     };
     let budget = args.max_memory.map(search).transpose()?;
@@ -198,14 +224,32 @@ fn prepare(args: &TrainArgs, length: Length, ranks: &Ranks) -> Result<(Model, Gr
         let misfits = matches!(error, TrainError::UnsuitableLoss { .. } | TrainError::Labels(_));
         let is_open = misfits && args.model.exported_batch.is_none();
         let graph = is_open.then(|| import(&model.file).ok()).flatten();
-        let types: Vec<_> =
-            given.inputs.iter().map(|(name, array)| (name.as_str(), array.tensor.ty().clone())).collect();
+        let types: Vec<_> = given.inputs.iter().map(|(name, array)| (name.as_str(), array.rows.ty().clone())).collect();
         match graph.and_then(|graph| swallowed_batch(&graph, &types)) {
             Some(cause) => anyhow!("{error}\n  in `{}`, {cause}", args.model.path.display()),
             None => blame(error, &given),
         }
     })?;
+    record_preprocessing(args, given, trainer.loss(), &mut model.file)?;
     Ok((model, grouped, budget, trainer))
+}
+
+/// Has the model that is saved say how its data was prepared, and what its classes are.
+fn record_preprocessing(args: &TrainArgs, given: Given, loss: &Loss, file: &mut OnnxModel) -> Result<()> {
+    let Given { mut preprocessing, has_text_labels, .. } = given;
+    let is_regression = matches!(loss, Loss::Mse | Loss::L1);
+    if is_regression && has_text_labels {
+        return Err(wrong_call(format!("the labels are text, which the loss {loss} cannot take; use cross-entropy")));
+    }
+    if is_regression {
+        preprocessing.classes.clear();
+    }
+    preprocessing.classifies = loss.takes_classes() || !preprocessing.classes.is_empty();
+    if is_safetensors(&args.save) && preprocessing.matters() {
+        tracing::warn!("weights alone keep neither class names nor scaling; give --save an .onnx, and --save-weights");
+    }
+    preprocessing.save_in(file);
+    Ok(())
 }
 
 /// Checks that each file can be written, and would destroy neither a source nor another result.
@@ -267,7 +311,12 @@ pub(crate) fn advise(error: TrainError, training: &TrainingArgs) -> Error {
 /// Adds the file that holds the labels to an error about them.
 pub(crate) fn blame(error: TrainError, given: &Given) -> Error {
     match (error, &given.labels) {
-        (error @ TrainError::Labels(_), Some(labels)) => Error::new(error).context(format!("in {}", labels.origin())),
+        (error @ TrainError::Labels(_), Some(labels)) => {
+            let classes = Some(&given.preprocessing.classes).filter(|_| given.has_text_labels);
+            let classes =
+                classes.map_or_else(String::new, |it| format!(", whose {} classes are {}", it.len(), listed(it)));
+            Error::new(error).context(format!("in {}{classes}", labels.origin()))
+        }
         (error, _) => error.into(),
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use poptorch_ir::{Dim, Input, NodeKind, Rewriter};
 
-use crate::inputs::Given;
+use crate::data::Given;
 use crate::model::Model;
 
 /// Makes each such input a constant of the model, so that every batch sees all of it.
@@ -25,7 +25,7 @@ pub(crate) fn build_in(model: &mut Model, given: &mut Given) -> Result<()> {
         let input = if let NodeKind::Input(input) = node.kind() { Some(input) } else { None };
         match input.filter(|input| is_whole(input)).and_then(|input| Some((input, given.get(&input.name)?))) {
             Some((input, value)) => {
-                let constant = rewriter.builder_for(id).constant(value.clone());
+                let constant = rewriter.builder_for(id).constant(value.read()?);
                 rewriter.replace(id, &[constant]);
                 whole.push(input.name.clone());
             }

@@ -2,21 +2,19 @@
 
 use anyhow::{Result, ensure};
 use poptorch_compiler::{Compiler, Graph, Optimizer, Options, Session};
-use poptorch_data::Dataset;
+use poptorch_data::{Dataset, Rows};
 use poptorch_onnx::OnnxModel;
 use poptorch_options::SyntheticData;
 use poptorch_tensor::{Shape, Tensor, TensorType};
 use poptorch_train::{Loss, Training, open_batch};
 
 use crate::args::{ModelArgs, TrainingArgs, wrong_call};
-use crate::inputs::Given;
+use crate::data::{Given, Labelling};
 use crate::made_up::{Maker, type_of};
 use crate::model::Model;
 use crate::purpose::batches_per_step;
 use crate::train::feed_labels;
 
-/// The rows in a training batch when nothing else says.
-pub(crate) const TRAINING_ROWS: usize = 32;
 /// Enough given labels to tell which loss suits them.
 const SAMPLE_ROWS: usize = 64;
 
@@ -66,7 +64,7 @@ impl Workload {
         let mut model =
             Model::open(args, if trains.is_some() { OnnxModel::graph_for_training } else { OnnxModel::graph })?;
         let options = crate::micro_batches::cut(&mut model, options, trains)?;
-        let given = Given::read(&model, &args.inputs, training.labels.as_deref())?;
+        let given = Given::read(&model, args, Labelling::IfNamed(training))?;
         if options.synthetic_data() != SyntheticData::Off && !given.paths.is_empty() {
             tracing::warn!(
                 "with option `syntheticDataMode`, the files give only shapes; leave it out to time their data"
@@ -82,12 +80,13 @@ impl Workload {
 
     pub(crate) fn inference_inputs(&self) -> Result<InferenceInputs> {
         let Self { model, given, options } = self;
-        let mut inputs = given.tensors();
-        if let Some(wanted) = self.rows_to_take() {
-            ensure_rows(given, given.dataset()?.rows(), wanted)?;
-            inputs.iter_mut().try_for_each(|(_, tensor)| first_rows(tensor, wanted).map(|first| *tensor = first))?;
+        let wanted = self.rows_to_take();
+        wanted.map_or(Ok(()), |wanted| ensure_rows(given, given.dataset()?.rows(), wanted))?;
+        let mut batch = Vec::new();
+        for (name, array) in &given.inputs {
+            let data = wanted.map_or_else(|| Ok(array.rows.read()?), |wanted| first_rows(&array.rows, wanted))?;
+            batch.push((name.clone(), data.ty().clone(), Some(data)));
         }
-        let mut batch: Vec<_> = inputs.into_iter().map(|(name, data)| (name, data.ty().clone(), Some(data))).collect();
         for input in given.missing(&model.inputs) {
             batch.push((input.name.clone(), type_of(input, self.inference_rows(), model, given)?, None));
         }
@@ -138,14 +137,12 @@ impl Workload {
         }
         let given_rows = match &given.labels {
             _ if !given.inputs.is_empty() => Some(given.dataset()?.rows()),
-            labels => {
-                labels.as_ref().and_then(|labels| labels.tensor.shape().first().copied()).filter(|&rows| rows > 0)
-            }
+            labels => labels.as_ref().and_then(|labels| labels.rows.shape().first().copied()).filter(|&rows| rows > 0),
         };
         let micro_batches =
             options.gradient_accumulation().saturating_mul(options.replication_factor() / options.input_group_size());
         let share = given_rows.map(|rows| (rows / micro_batches).max(1));
-        let batch_size = model.batch_size().or(share).unwrap_or(TRAINING_ROWS);
+        let batch_size = model.batch_size().or(share).unwrap_or(Training::DEFAULT_BATCH_SIZE);
         let step_rows = batch_size.saturating_mul(micro_batches);
         let (available, rows) = match amount {
             Amount::Sample => (given_rows.unwrap_or(1), given_rows.map_or(1, |rows| rows.min(SAMPLE_ROWS))),
@@ -168,19 +165,17 @@ impl Workload {
         let labels = match &given.labels {
             _ if is_own_loss => None,
             Some(labels) => {
-                let count = labels.tensor.shape().first().copied().unwrap_or(0);
+                let count = labels.rows.shape().first().copied().unwrap_or(0);
                 ensure!(
                     count > 0 && count % available == 0,
                     "{} has {count} rows but the inputs have {available}; give a label for each row",
                     labels.origin()
                 );
-                Some(first_rows(&labels.tensor, count / available * rows)?)
+                Some(first_rows(&labels.rows, count / available * rows)?)
             }
             None => {
                 let size = poptorch_train::fixed_batch_size(&model.graph).unwrap_or(batch_size);
-                let resized = |tensor: &Tensor| TensorType::new(tensor.dtype(), tensor.shape().with(0, size));
-                let types: Vec<_> = inputs.iter().map(|(name, tensor)| (name, resized(tensor))).collect();
-                let sample = match model.graph.specialise(&types) {
+                let sample = match model.graph.specialise(&inputs.batch_types(size)) {
                     Err(error) if error.needs_data() => {
                         let batch = inputs.iter().map(|(name, tensor)| Ok((name, first_rows(tensor, size)?)));
                         model.graph.specialise_to(&batch.collect::<Result<Vec<_>>>()?)
@@ -238,8 +233,8 @@ fn ensure_rows(given: &Given, rows: usize, batch_size: usize) -> Result<()> {
     Ok(())
 }
 
-fn first_rows(tensor: &Tensor, rows: usize) -> Result<Tensor> {
-    Ok(tensor.select_rows(&(0..rows).collect::<Vec<_>>())?)
+fn first_rows(array: &Rows, rows: usize) -> Result<Tensor> {
+    Ok(array.select(&(0..rows).collect::<Vec<_>>())?)
 }
 
 /// The type of `count` batches, joined along the first axis. Several scalars make a vector.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use poptorch_data::{DataError, match_tensors, read_safetensors, write_safetensors};
+use poptorch_data::{DataError, match_tensors, read_weights, write_safetensors};
 
 use crate::{Error, Session};
 
@@ -25,11 +25,13 @@ impl Session {
     }
 
     /// Replaces all the weights and buffers by those of a `.safetensors` file, converted to the model's float types.
+    /// Shards, tied names and prefixes are as in [`read_weights`].
     ///
     /// The error lists every name that is missing, unexpected or of another shape. Nothing has changed then.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<(), WeightsFileError> {
         let (path, old) = (path.as_ref(), self.weights());
-        let (new, mismatch) = match_tensors(old.iter().map(|(name, old)| (name, old.ty())), read_safetensors(path)?);
+        let given = read_weights(path, |name| old.get(name).is_some())?;
+        let (new, mismatch) = match_tensors(old.iter().map(|(name, old)| (name, old.ty())), given);
         if !mismatch.is_empty() {
             return Err(DataError::Mismatch { path: path.into(), mismatch: mismatch.into() }.into());
         }

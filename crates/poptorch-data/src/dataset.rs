@@ -1,19 +1,26 @@
-//! Examples held in memory, split and cut into batches.
+//! Examples, split and cut into batches.
 
 use std::collections::HashSet;
 use std::iter::FusedIterator;
 use std::ops::Range;
 
-use poptorch_tensor::{Tensor, TensorError};
+use poptorch_tensor::{Tensor, TensorType};
 
-use crate::DataError;
 use crate::shuffle::{Purpose, permutation};
+use crate::{DataError, Rows};
 
-/// Named tensors whose first axes count the same examples, or rows. There is always at least one row.
+/// Named arrays whose first axes count the same examples, or rows. There is always at least one row.
 ///
-/// Clones share the tensors' storage.
-#[derive(Clone, Debug, PartialEq)]
+/// Clones share the arrays.
+#[derive(Clone, Debug)]
 pub struct Dataset {
+    arrays: Vec<(String, Rows)>,
+    rows: usize,
+}
+
+/// Some rows of a [`Dataset`], in memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Batch {
     tensors: Vec<(String, Tensor)>,
     rows: usize,
 }
@@ -34,26 +41,26 @@ pub enum Order {
 }
 
 impl Dataset {
-    /// Gathers tensors that have distinct names and agree on their first axis.
-    pub fn new(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Result<Self, DataError> {
-        let tensors: Vec<(String, Tensor)> = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
-        let (first, tensor) = tensors.first().ok_or(DataError::NoData)?;
-        let rows = rows_of(first, tensor)?;
+    /// Gathers tensors or streamed [`Rows`] that have distinct names and agree on their first axis.
+    pub fn new(arrays: impl IntoIterator<Item = (impl Into<String>, impl Into<Rows>)>) -> Result<Self, DataError> {
+        let arrays: Vec<(String, Rows)> = arrays.into_iter().map(|(name, array)| (name.into(), array.into())).collect();
+        let (first, array) = arrays.first().ok_or(DataError::NoData)?;
+        let rows = rows_of(first, array)?;
         let mut names = HashSet::new();
-        for (name, tensor) in &tensors {
+        for (name, array) in &arrays {
             if !names.insert(name) {
                 return Err(DataError::DuplicateName { name: name.clone() });
             }
-            let other_rows = rows_of(name, tensor)?;
+            let other_rows = rows_of(name, array)?;
             if other_rows != rows {
                 let (first, other) = (first.clone(), name.clone());
                 return Err(DataError::RowCounts { first, first_rows: rows, other, other_rows });
             }
         }
-        if tensors.iter().all(|(_, tensor)| tensor.bytes().is_empty()) {
+        if arrays.iter().all(|(_, array)| array.shape().elements() == 0) {
             return Err(DataError::NoData);
         }
-        Ok(Self { tensors, rows })
+        Ok(Self { arrays, rows })
     }
 
     /// The number of examples.
@@ -61,14 +68,24 @@ impl Dataset {
         self.rows
     }
 
-    /// The tensor called `name`.
-    pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.iter().find_map(|(known, tensor)| (known == name).then_some(tensor))
+    /// The array called `name`.
+    pub fn get(&self, name: &str) -> Option<&Rows> {
+        self.iter().find_map(|(known, array)| (known == name).then_some(array))
     }
 
-    /// The names and tensors, in the order they were given.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> + Clone {
-        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    /// The names and arrays, in the order they were given.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Rows)> + Clone {
+        self.arrays.iter().map(|(name, array)| (name.as_str(), array))
+    }
+
+    /// The names and types of a batch of so many `rows`.
+    pub fn batch_types(&self, rows: usize) -> Vec<(&str, TensorType)> {
+        self.iter().map(|(name, array)| (name, array.batch_type(rows))).collect()
+    }
+
+    /// Whether any of its arrays is read as it is needed.
+    pub fn is_streamed(&self) -> bool {
+        self.iter().any(|(_, array)| array.in_memory().is_none())
     }
 
     /// Holds back a random `fraction` of the rows, rounded to the nearest row, and returns `(kept, held back)`.
@@ -86,7 +103,7 @@ impl Dataset {
         let (held_back, kept) = order.split_at_mut(count);
         held_back.sort_unstable();
         kept.sort_unstable();
-        Ok((self.select(kept)?, self.select(held_back)?))
+        Ok((self.subset(kept)?, self.subset(held_back)?))
     }
 
     /// One pass over every row, `batch_size` at a time. The last batch has whatever rows are left.
@@ -107,32 +124,51 @@ impl Dataset {
     }
 
     /// A copy of the `rows` with these numbers, of which there must be at least one.
-    pub fn select(&self, rows: &[usize]) -> Result<Self, DataError> {
+    pub fn select(&self, rows: &[usize]) -> Result<Batch, DataError> {
         if rows.is_empty() {
             return Err(DataError::NoData);
         }
-        let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), tensor.select_rows(rows)?)));
-        Ok(Self { tensors: tensors.collect::<Result<_, TensorError>>()?, rows: rows.len() })
+        let tensors = self.iter().map(|(name, array)| Ok((name.into(), array.select(rows)?)));
+        Ok(Batch { tensors: tensors.collect::<Result<_, DataError>>()?, rows: rows.len() })
+    }
+
+    fn subset(&self, rows: &[usize]) -> Result<Self, DataError> {
+        let arrays = self.iter().map(|(name, array)| Ok((name.into(), array.subset(rows)?)));
+        Ok(Self { arrays: arrays.collect::<Result<_, DataError>>()?, rows: rows.len() })
+    }
+}
+
+impl Batch {
+    /// The number of examples.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The tensor called `name`.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.iter().find_map(|(known, tensor)| (known == name).then_some(tensor))
+    }
+
+    /// The names and tensors, in the dataset's order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> + Clone {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 }
 
 impl IntoIterator for Dataset {
-    type Item = (String, Tensor);
+    type Item = (String, Rows);
     type IntoIter = std::vec::IntoIter<Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.tensors.into_iter()
+        self.arrays.into_iter()
     }
 }
 
-fn rows_of(name: &str, tensor: &Tensor) -> Result<usize, DataError> {
-    tensor.shape().first().copied().ok_or_else(|| DataError::NoRowAxis { name: name.into() })
+fn rows_of(name: &str, array: &Rows) -> Result<usize, DataError> {
+    array.shape().first().copied().ok_or_else(|| DataError::NoRowAxis { name: name.into() })
 }
 
-/// The iterator of [`Dataset::batches`]. Batches that are skipped, as when a run resumes, are never copied.
-///
-/// # Panics
-/// If there is no memory left for a batch.
+/// The iterator of [`Dataset::batches`]. Batches that are skipped, as when a run resumes, are never read.
 #[derive(Clone, Debug)]
 pub struct Batches<'a> {
     dataset: &'a Dataset,
@@ -142,15 +178,15 @@ pub struct Batches<'a> {
 }
 
 impl Iterator for Batches<'_> {
-    type Item = Dataset;
+    type Item = Result<Batch, DataError>;
 
-    fn next(&mut self) -> Option<Dataset> {
+    fn next(&mut self) -> Option<Self::Item> {
         self.nth(0)
     }
 
-    fn nth(&mut self, skipped: usize) -> Option<Dataset> {
+    fn nth(&mut self, skipped: usize) -> Option<Self::Item> {
         let rows = self.rows.chunks(self.batch_size).nth(self.remaining.nth(skipped)?)?;
-        Some(self.dataset.select(rows).expect("out of memory for a batch"))
+        Some(self.dataset.select(rows))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -4,8 +4,9 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use npyz::{Endianness, NpyHeader, TypeChar, TypeStr, WriterBuilder};
-use poptorch_tensor::{DType, Shape, Tensor, TensorError, TensorType};
+use poptorch_tensor::{DType, Shape, Tensor, TensorType};
 
+use crate::stored::Layout;
 use crate::{DataError, FileProblem, write_atomically};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
@@ -55,37 +56,19 @@ pub(crate) fn header_for(tensor: &Tensor) -> Result<Vec<u8>, FileProblem> {
     options.writer(Vec::new()).write_header_only().map_err(FileProblem::Io)
 }
 
-/// Reads an array that fills the `length` bytes of `reader`.
-pub(crate) fn read(reader: impl Read, length: u64) -> Result<Tensor, FileProblem> {
+/// Reads the header of an array that fills the `length` bytes of `reader`.
+pub(crate) fn read_layout(reader: impl Read, length: u64) -> Result<Layout, FileProblem> {
     let mut reader = reader.take(length);
     let header = read_header(&mut reader)?;
     let npyz::DType::Plain(element) = header.dtype() else { return Err(STRUCTURED) };
     let shape: Shape = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
-    let ty = TensorType::new(element_type(&element)?, shape);
-
-    // The header is believed, and memory taken, only if the data is there.
-    let (expected, found) = (ty.bytes()? as u64, reader.limit());
-    if found < expected {
-        return Err(FileProblem::Truncated { expected, found });
-    }
-    if found > expected {
-        return Err(FileProblem::TrailingBytes { extra: found - expected });
-    }
-    let mut tensor = Tensor::zeros(ty)?;
-    reader.read_exact(tensor.bytes_mut()).map_err(FileProblem::decoding)?;
-
-    let size = tensor.dtype().size();
-    if size > 1 && element.endianness() != Endianness::of_machine() {
-        tensor.bytes_mut().chunks_exact_mut(size).for_each(<[u8]>::reverse);
-    }
-    if tensor.dtype() == DType::Bool {
-        // NumPy takes any byte but 0 as true.
-        tensor.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-    }
-    match header.order() {
-        npyz::Order::C => Ok(tensor),
-        npyz::Order::Fortran => Ok(to_row_major(&tensor)?),
-    }
+    let layout = Layout {
+        ty: TensorType::new(element_type(&element)?, shape),
+        start: length - reader.limit(),
+        is_swapped: element.endianness() != Endianness::of_machine(),
+        is_fortran: header.order() == npyz::Order::Fortran,
+    };
+    layout.filling(length)
 }
 
 fn read_header(reader: &mut impl Read) -> Result<NpyHeader, FileProblem> {
@@ -143,25 +126,4 @@ fn element_type(element: &TypeStr) -> Result<DType, FileProblem> {
         _ => ("elements of a type unknown to NumPy, such as bfloat16", "save `array.astype('float32')` instead"),
     };
     Err(FileProblem::UnsupportedElements { found, cure })
-}
-
-/// Reorders a tensor whose bytes were stored with the first axis varying fastest.
-fn to_row_major(stored: &Tensor) -> Result<Tensor, TensorError> {
-    let (shape, size, source) = (stored.shape(), stored.dtype().size(), stored.bytes());
-    let strides: Vec<_> = (0..shape.rank()).map(|axis| size * shape[..axis].iter().product::<usize>()).collect();
-    let mut tensor = Tensor::zeros(stored.ty().clone())?;
-    let (mut index, mut offset) = (vec![0; shape.rank()], 0);
-    for element in tensor.bytes_mut().chunks_exact_mut(size) {
-        element.copy_from_slice(&source[offset..][..size]);
-        for axis in (0..shape.rank()).rev() {
-            if index[axis] + 1 < shape[axis] {
-                index[axis] += 1;
-                offset += strides[axis];
-                break;
-            }
-            offset -= index[axis] * strides[axis];
-            index[axis] = 0;
-        }
-    }
-    Ok(tensor)
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 use std::collections::HashSet;
-use std::io::{Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use poptorch_tensor::Tensor;
@@ -11,9 +11,16 @@ use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::{DataError, FileProblem, npy, write_atomically};
+use crate::source::Source;
+use crate::stored::Layout;
+use crate::{DataError, FileProblem, Rows, npy, write_atomically};
 
 const SUFFIX: &str = ".npy";
+
+const OTHER_ARCHIVE: FileProblem = FileProblem::Lookalike {
+    found: "a zip archive that is not NumPy's, such as a workbook or a PyTorch checkpoint",
+    cure: "unpack it, save a sheet as CSV, or save arrays with `numpy.savez`",
+};
 
 /// Deflate cannot shrink data by more than this factor.
 const MAX_COMPRESSION: u64 = 1032;
@@ -66,35 +73,61 @@ fn claim_name<'a>(name: &'a str, taken: &mut HashSet<&'a str>) -> Result<(), Fil
     Err(FileProblem::UnusableName { reason })
 }
 
-/// Reads every array of an archive that is `length` bytes long.
-pub(crate) fn read(reader: impl Read + Seek, length: u64) -> Result<Vec<(String, Tensor)>, FileProblem> {
+/// Reads every array of an archive. Those of over `memory` bytes are streamed.
+pub(crate) fn read(source: &Source, mut memory: usize) -> Result<Vec<(String, Rows)>, FileProblem> {
     // Left to guess the offset, zip goes wrong on the end records that Python writes for files of 2 to 4 GiB.
     let config = Config { archive_offset: ArchiveOffset::Known(0) };
-    let mut archive = ZipArchive::with_config(config, reader).map_err(zip_problem)?;
-    let mut tensors = Vec::new();
+    let mut archive = ZipArchive::with_config(config, source.reader()).map_err(zip_problem)?;
+    // Entries that overlap could otherwise claim the same bytes many times.
+    let (mut arrays, mut unclaimed) = (Vec::new(), source.length);
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index).map_err(zip_problem)?;
         if entry.is_dir() {
             continue;
         }
-        // PyTorch's checkpoints and spreadsheets are zip files too.
-        let name = entry.name().map_err(zip_problem)?.strip_suffix(SUFFIX).ok_or(FileProblem::Foreign)?.to_owned();
-        let growth = if entry.compression() == CompressionMethod::Stored { 1 } else { MAX_COMPRESSION };
-        let (size, most) = (entry.size(), entry.compressed_size().min(length).saturating_mul(growth));
-        let tensor = read_entry(&mut entry, size, most).map_err(|problem| problem.in_array(&name))?;
-        tensors.push((name, tensor));
+        let name = entry.name().map_err(zip_problem)?.strip_suffix(SUFFIX).ok_or(OTHER_ARCHIVE)?.to_owned();
+        let is_stored = entry.compression() == CompressionMethod::Stored;
+        let (size, packed) = (entry.size(), entry.compressed_size().min(unclaimed));
+        unclaimed -= packed;
+        let rows = match size > packed.saturating_mul(if is_stored { 1 } else { MAX_COMPRESSION }) {
+            true => Err(FileProblem::damaged("it claims more bytes than the file can hold")),
+            false => {
+                let place = entry.data_start().filter(|_| is_stored);
+                read_entry(&mut entry, size, (source, place), memory)
+            }
+        };
+        let rows = rows.map_err(|problem| problem.in_array(&name))?;
+        memory -= rows.in_memory().map_or(0, |tensor| tensor.bytes().len().min(memory));
+        arrays.push((name, rows));
     }
-    Ok(tensors)
+    Ok(arrays)
 }
 
-fn read_entry(mut entry: impl Read, size: u64, most: u64) -> Result<Tensor, FileProblem> {
-    if size > most {
-        return Err(FileProblem::damaged("it claims more bytes than the file can hold"));
-    }
-    let tensor = npy::read(&mut entry, size)?;
+/// `place` is where in `source` the entry's `size` bytes are, unless they are compressed.
+fn read_entry(
+    mut entry: impl Read,
+    size: u64,
+    (source, place): (&Source, Option<u64>),
+    memory: usize,
+) -> Result<Rows, FileProblem> {
+    let layout = npy::read_layout(&mut entry, size)?;
+    let (expected, mut elements) = (size - layout.start, (&mut entry).take(size - layout.start));
+    let (rows, found) = match place {
+        _ if layout.fits_in(memory) => (layout.read(elements)?.into(), expected),
+        Some(place) => {
+            let found = io::copy(&mut elements, &mut io::sink()).map_err(FileProblem::decoding)?;
+            (Layout { start: place + layout.start, ..layout }.rows_in(source.clone(), memory)?, found)
+        }
+        None => {
+            let copy = Source::copy_of(&source.path, elements)?;
+            let found = copy.length;
+            (Layout { start: 0, ..layout }.rows_in(copy, memory)?, found)
+        }
+    };
     // The checksum is compared only on reaching the entry's end.
     match entry.read(&mut [0]).map_err(FileProblem::decoding)? {
-        0 => Ok(tensor),
+        0 if found == expected => Ok(rows),
+        0 => Err(FileProblem::Truncated { expected, found }),
         _ => Err(FileProblem::damaged("it is longer than it claims")),
     }
 }

@@ -1,72 +1,49 @@
-//! Opening a file and telling its format from its first bytes.
+//! Reading the formats that hold arrays.
 
-use std::fs::File;
-use std::io::{BufReader, Cursor, ErrorKind, Read, Seek};
 use std::path::Path;
 
 use poptorch_tensor::Tensor;
 
-use crate::{DataError, FileProblem, npy, npz};
+use crate::format::Format;
+use crate::source::Source;
+use crate::{DataError, FileProblem, Rows, idx, npy, npz, safetensors};
 
-/// What a data file holds.
+/// The arrays of a file.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub enum Contents {
-    /// One tensor with no name, as in an `.npy` file.
-    Single(Tensor),
-    /// Named tensors in the file's order, as in an `.npz` file.
-    Named(Vec<(String, Tensor)>),
+pub enum Contents<T = Tensor> {
+    /// One with no name, as in an `.npy` file.
+    Single(T),
+    /// Named ones in the file's order, as in an `.npz` file.
+    Named(Vec<(String, T)>),
 }
 
-/// Reads an `.npy` or `.npz` file, whatever its extension. Pickled data is refused, never run.
+/// Reads all of an npy, npz, IDX or safetensors file, gzipped or not, whatever its name. Pickled data is never run.
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<Contents, DataError> {
-    let path = path.as_ref();
-    read_file(path).map_err(|problem| DataError::Read { path: path.into(), problem })
+    match read_rows(path, usize::MAX)? {
+        Contents::Single(rows) => rows.read().map(Contents::Single),
+        Contents::Named(arrays) => arrays
+            .into_iter()
+            .map(|(name, rows)| Ok((name, rows.read()?)))
+            .collect::<Result<_, _>>()
+            .map(Contents::Named),
+    }
 }
 
-fn read_file(path: &Path) -> Result<Contents, FileProblem> {
-    if path.is_dir() {
-        return Err(FileProblem::Folder);
-    }
-    let mut file = File::open(path).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => FileProblem::Missing,
-        _ => FileProblem::Io(error),
-    })?;
-    let mut start = Vec::new();
-    (&mut file).take(npy::MAGIC.len() as u64).read_to_end(&mut start).map_err(FileProblem::Io)?;
-    let format = Format::detect(&start)?;
-
-    let metadata = file.metadata().map_err(FileProblem::Io)?;
-    if metadata.is_file() {
-        file.rewind().map_err(FileProblem::Io)?;
-        return format.read(BufReader::new(file), metadata.len());
-    }
-    // A pipe has no length and cannot seek.
-    let mut bytes = start;
-    file.read_to_end(&mut bytes).map_err(FileProblem::Io)?;
-    format.read(Cursor::new(&bytes), bytes.len() as u64)
+/// As [`read_tensors`], but an array of more than `memory` bytes is streamed: from its file, or if that is compressed
+/// or in Fortran order, from a copy in the folder for temporary files.
+pub fn read_rows(path: impl AsRef<Path>, memory: usize) -> Result<Contents<Rows>, DataError> {
+    let contents = Source::open(path.as_ref()).and_then(|(source, format)| arrays(source, format, memory));
+    contents.map_err(|problem| DataError::reading(path.as_ref(), problem))
 }
 
-enum Format {
-    Npy,
-    Npz,
-}
-
-impl Format {
-    fn detect(start: &[u8]) -> Result<Self, FileProblem> {
-        match start {
-            [] => Err(FileProblem::Empty),
-            _ if npy::MAGIC.starts_with(start) => Ok(Self::Npy),
-            // A zip file opens with its first entry, or with its end record if it has none.
-            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Ok(Self::Npz),
-            _ => Err(FileProblem::Foreign),
-        }
-    }
-
-    fn read(self, reader: impl Read + Seek, length: u64) -> Result<Contents, FileProblem> {
-        match self {
-            Self::Npy => npy::read(reader, length).map(Contents::Single),
-            Self::Npz => npz::read(reader, length).map(Contents::Named),
-        }
-    }
+pub(crate) fn arrays(source: Source, format: Format, memory: usize) -> Result<Contents<Rows>, FileProblem> {
+    let layout = match format {
+        Format::Npy => npy::read_layout(source.reader(), source.length)?,
+        Format::Idx => idx::read_layout(source.reader(), source.length)?,
+        Format::Zip => return npz::read(&source, memory).map(Contents::Named),
+        Format::Safetensors => return safetensors::read(&source, memory).map(|(arrays, _)| Contents::Named(arrays)),
+        Format::Gzip | Format::Image | Format::Text => return Err(FileProblem::Foreign),
+    };
+    layout.rows_in(source, memory).map(Contents::Single)
 }

@@ -2,16 +2,17 @@
 
 use std::borrow::Borrow;
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::io::{self, BufReader, Cursor, ErrorKind, Read, Write};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use poptorch_tensor::{DType, Tensor, TensorType};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::{DataError, FileProblem, write_atomically};
+use crate::source::Source;
+use crate::stored::Layout;
+use crate::{DataError, FileProblem, Rows, write_atomically};
 
 const ELEMENT_TYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
@@ -35,11 +36,8 @@ const PREFIX: usize = 8;
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
-/// Reads every tensor of a `.safetensors` file, in the order in which they are stored.
-pub fn read_safetensors(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>, DataError> {
-    let path = path.as_ref();
-    read_file(path).map_err(|problem| DataError::Read { path: path.into(), problem })
-}
+/// A file's `__metadata__`.
+pub(crate) type Notes = BTreeMap<String, String>;
 
 /// Writes a `.safetensors` file, whole or not at all.
 pub fn write_safetensors(
@@ -79,28 +77,10 @@ fn header(tensors: &[(&str, &Tensor)]) -> Result<Vec<u8>, FileProblem> {
     Ok(header)
 }
 
-fn read_file(path: &Path) -> Result<Vec<(String, Tensor)>, FileProblem> {
-    if path.is_dir() {
-        return Err(FileProblem::Folder);
-    }
-    let mut file = File::open(path).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => FileProblem::Missing,
-        _ => FileProblem::Io(error),
-    })?;
-    let metadata = file.metadata().map_err(FileProblem::Io)?;
-    if metadata.is_file() {
-        return read(BufReader::new(file), metadata.len());
-    }
-    // A pipe has no length.
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes).map_err(FileProblem::Io)?;
-    read(Cursor::new(&bytes), bytes.len() as u64)
-}
-
-/// Each tensor goes straight into its own memory, which is taken only once the data is seen to be there.
-fn read(mut reader: impl Read, length: u64) -> Result<Vec<(String, Tensor)>, FileProblem> {
-    let (metadata, found) = read_header(&mut reader, length)?;
-    let expected = metadata.data_len() as u64;
+/// Reads the arrays in the order in which they are stored. Those past the first `memory` bytes are streamed.
+pub(crate) fn read(source: &Source, mut memory: usize) -> Result<(Vec<(String, Rows)>, Notes), FileProblem> {
+    let (metadata, start) = read_header(source)?;
+    let (expected, found) = (metadata.data_len() as u64, source.length - start);
     if found < expected {
         return Err(FileProblem::Truncated { expected, found });
     }
@@ -109,44 +89,37 @@ fn read(mut reader: impl Read, length: u64) -> Result<Vec<(String, Tensor)>, Fil
     }
     let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
     infos.sort_by(|(a, first), (b, second)| (first.data_offsets, a).cmp(&(second.data_offsets, b)));
-    let tensors = infos.into_iter().map(|(name, info)| {
-        let tensor = read_tensor(&mut reader, info).map_err(|problem| problem.in_array(&name))?;
-        Ok((name, tensor))
+    let arrays = infos.into_iter().map(|(name, info)| {
+        let rows = layout(info, start).and_then(|layout| layout.rows_in(source.clone(), memory));
+        let rows = rows.map_err(|problem| problem.in_array(&name))?;
+        memory -= rows.in_memory().map_or(0, |tensor| tensor.bytes().len().min(memory));
+        Ok((name, rows))
     });
-    tensors.collect()
+    Ok((arrays.collect::<Result<_, FileProblem>>()?, metadata.metadata().clone().into_iter().flatten().collect()))
 }
 
-/// The header, whose offsets the library has checked, and the number of bytes that follow it.
-fn read_header(reader: &mut impl Read, length: u64) -> Result<(Metadata, u64), FileProblem> {
-    let mut bytes = Vec::new();
-    reader.take(PREFIX as u64 + 1).read_to_end(&mut bytes).map_err(FileProblem::Io)?;
-    let foreign = |cure| Err(FileProblem::NotSafetensors { cure });
-    let size = match bytes.split_first_chunk() {
-        Some((size, b"{")) => u64::from_le_bytes(*size),
-        _ if bytes.is_empty() => return Err(FileProblem::Empty),
-        _ if bytes.starts_with(b"version h") => return foreign("it is a Git LFS pointer, so run `git lfs pull`"),
-        _ => return foreign("save the weights with `safetensors.torch.save_file`"),
-    };
-    let rest = (length.saturating_sub(PREFIX as u64)).checked_sub(size).filter(|_| size <= LONGEST_HEADER);
-    let rest = rest.ok_or_else(|| FileProblem::damaged(format!("its header claims {size} bytes")))?;
-    reader.take(size.saturating_sub(1)).read_to_end(&mut bytes).map_err(FileProblem::Io)?;
-    Ok((serde_json::from_slice(&bytes[PREFIX..]).map_err(FileProblem::damaged)?, rest))
+/// The header, whose offsets the library has checked, and where the data begins.
+fn read_header(source: &Source) -> Result<(Metadata, u64), FileProblem> {
+    let (mut reader, mut size) = (source.reader(), [0; PREFIX]);
+    reader.read_exact(&mut size).map_err(FileProblem::decoding)?;
+    let size = u64::from_le_bytes(size);
+    if size > LONGEST_HEADER.min(source.length - PREFIX as u64) {
+        return Err(FileProblem::damaged(format!("its header claims {size} bytes")));
+    }
+    Ok((serde_json::from_reader(reader.take(size)).map_err(FileProblem::damaged)?, PREFIX as u64 + size))
 }
 
-fn read_tensor(reader: &mut impl Read, info: &TensorInfo) -> Result<Tensor, FileProblem> {
+fn layout(info: &TensorInfo, start: u64) -> Result<Layout, FileProblem> {
     let Some(&(dtype, _)) = ELEMENT_TYPES.iter().find(|(_, theirs)| *theirs == info.dtype) else {
         let found = if info.dtype.bitsize() > 8 { "complex numbers" } else { "floats of 8 bits or fewer" };
         return Err(FileProblem::UnsupportedElements { found, cure: "convert it to 16- or 32-bit floats" });
     };
-    let mut tensor = Tensor::zeros(TensorType::new(dtype, &info.shape[..]))?;
-    reader.read_exact(tensor.bytes_mut()).map_err(FileProblem::decoding)?;
-    if dtype == DType::Bool {
-        tensor.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-    }
-    Ok(little_endian(tensor))
+    let [start, end] = <[usize; 2]>::from(info.data_offsets).map(|offset| start + offset as u64);
+    let ty = TensorType::new(dtype, &info.shape[..]);
+    Layout { ty, start, is_swapped: cfg!(target_endian = "big"), is_fortran: false }.filling(end)
 }
 
-/// Converts to that byte order from the machine's, or back.
+/// Converts to that byte order from the machine's.
 fn little_endian(mut tensor: Tensor) -> Tensor {
     if cfg!(target_endian = "big") {
         let size = tensor.dtype().size();

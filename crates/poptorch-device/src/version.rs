@@ -10,6 +10,9 @@ use crate::DeviceError;
 
 pub(crate) const DEFAULT: &str = "ipu2";
 const FILE_PREFIX: &str = "ipu:";
+/// A description may leave it out, and then has version 1.
+const FORMAT_KEY: &str = "format_version";
+const FORMAT_VERSION: u64 = 1;
 /// Far more than any description needs.
 const MOST_FILE_BYTES: u64 = 1 << 16;
 /// Keeps the model's products of figures within its integers.
@@ -77,10 +80,15 @@ fn read(path: &str) -> Result<IpuTarget, String> {
     }
     let table = DeTable::parse(&text).map_err(|error| format!("it is not valid TOML: {error}"))?;
     let entries = || table.get_ref().iter().map(|(key, value)| (&**key.get_ref(), value.get_ref()));
+    if entries().any(|(key, value)| key == FORMAT_KEY && figure(value) != Some(FORMAT_VERSION)) {
+        return Err(format!(
+            "this release reads only `{FORMAT_KEY}` = {FORMAT_VERSION}; use the one that it was written for"
+        ));
+    }
     let base = entries().find(|(key, _)| *key == "version").map_or(Some(DEFAULT), |(_, value)| value.as_str());
     let names = || format!("`version` must be one of {}", IpuTarget::NAMES.join(", "));
     let mut target = base.and_then(IpuTarget::named).ok_or_else(names)?;
-    for (key, value) in entries().filter(|(key, _)| *key != "version") {
+    for (key, value) in entries().filter(|(key, _)| !["version", FORMAT_KEY].contains(key)) {
         let keys = || format!("it has a key `{key}`; the valid ones are version, {}", FIGURES.map(|f| f.0).join(", "));
         let (_, set) = FIGURES.iter().find(|(known, _)| *known == key).ok_or_else(keys)?;
         set(&mut target, figure(value).ok_or_else(|| format!("`{key}` must be a whole number up to {MOST_FIGURE}"))?);

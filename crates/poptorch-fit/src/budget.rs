@@ -47,7 +47,9 @@ pub(crate) fn search(Fit { mut steps, options, validates, .. }: Fit, bytes: u64)
             let options = steps.cut(options, rows);
             let peak_bytes = match peak_bytes(&step, &options) {
                 Err(_) if least.is_some() => continue,
-                peak => peak?.saturating_add(validates.then(|| validation_bytes(&mut steps, &options, rows)).flatten().unwrap_or(0)),
+                peak => peak?.saturating_add(
+                    validates.then(|| validation_bytes(&mut steps, &options, rows)).flatten().unwrap_or(0),
+                ),
             };
             let plain_bytes = least.as_ref().map_or(peak_bytes, |least| least.plain_bytes);
             let plan = MemoryPlan {

@@ -45,6 +45,8 @@ pub enum ModelProblem {
     Foreign { found: &'static str, cure: &'static str },
     #[error("it is cut short, damaged or not an ONNX model ({detail}); export or copy it again")]
     Damaged { detail: String },
+    #[error("it has over {most} {what}, which is the limit; if the file is sound, export the model in parts")]
+    Limit { what: &'static str, most: usize },
     #[error("it is not valid ONNX: {detail}; export it again, and check it with `onnx.checker`")]
     Invalid { detail: String },
     #[error(

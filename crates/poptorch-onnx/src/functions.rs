@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::error::{ModelProblem, Result};
+use crate::limits::MOST_NODES;
 use crate::lossless::Lossless;
 use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, entry, is_standard, lookup};
 use crate::scope::Names;
@@ -10,8 +11,6 @@ use crate::scope::Names;
 /// The note on an inlined node that gives the opset of its function.
 const OWN_OPSET: &str = "poptorch.opset";
 
-/// Functions that call each other can stand for more nodes than any memory holds.
-const MOST_NODES: usize = 2_000_000;
 const DEEPEST: usize = 100;
 
 type Nodes = Vec<Lossless<NodeProto>>;

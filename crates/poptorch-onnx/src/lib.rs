@@ -27,6 +27,7 @@ mod external;
 mod functions;
 mod import;
 mod later;
+mod limits;
 mod load;
 mod lossless;
 mod model;

@@ -17,8 +17,8 @@ use crate::external::{self, EXTERNAL};
 use crate::lossless::Lossless;
 use crate::proto::{ModelProto, TensorProto, lookup};
 use crate::source::{Reader, Source};
-use crate::sparse;
 use crate::stored::swap_unless_little_endian;
+use crate::{limits, sparse};
 
 /// Most of the time goes into touching new memory, which threads share well if each gets this much.
 const BYTES_PER_THREAD: usize = 16 << 20;
@@ -79,14 +79,17 @@ fn decode(source: &Source) -> Result<Lossless<ModelProto>> {
     }
     let mut reader = Reader::new(source);
     let lookalike = LOOKALIKES.iter().find(|(start, ..)| reader.chunk().starts_with(start));
-    let model = Lossless::<ModelProto>::decode(&mut reader);
+    let model = limits::counting(|| Lossless::<ModelProto>::decode(&mut reader))?;
     reader.finish().map_err(ModelProblem::Io)?;
     let detail = match model {
+        Err(error) if error.to_string().contains("recursion limit") => {
+            return Err(ModelProblem::Limit { what: "levels of nested messages, or about 32 of graphs", most: 100 });
+        }
         Err(_) => "it does not parse",
         // A file cut between two fields still parses.
         Ok(model) if model.graph.is_none() => "it holds no graph",
         Ok(model) if model.opset_import.is_empty() => "it names no opset",
-        Ok(model) => return Ok(model),
+        Ok(mut model) => return limits::check_nodes(&mut model).map(|()| model),
     };
     Err(match lookalike {
         Some(&(_, found, cure)) => ModelProblem::Foreign { found, cure },

@@ -6,6 +6,8 @@ use prost::bytes::{Buf, BufMut};
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
+use crate::limits;
+
 /// A message that models only some of its fields.
 pub(crate) trait Partial: Message {
     /// The tags of those fields.
@@ -13,10 +15,18 @@ pub(crate) trait Partial: Message {
 }
 
 /// The modelled fields of a message, and all its others as they were encoded.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Lossless<M> {
     known: M,
     rest: Vec<u8>,
+}
+
+impl<M: Default> Default for Lossless<M> {
+    fn default() -> Self {
+        // prost makes each message this way. A list may have room for twice as many as it holds.
+        limits::take(2 * size_of::<Self>());
+        M::default().into()
+    }
 }
 
 impl<M> From<M> for Lossless<M> {
@@ -52,6 +62,10 @@ impl<M: Partial> Message for Lossless<M> {
         buf: &mut impl Buf,
         context: DecodeContext,
     ) -> Result<(), DecodeError> {
+        if !limits::take(if wire_type == WireType::LengthDelimited { 2 * size_of::<String>() } else { 0 }) {
+            // Only prost can make its error.
+            return encoding::decode_varint(&mut &[][..]).map(drop);
+        }
         if M::TAGS.contains(&tag) {
             return self.known.merge_field(tag, wire_type, buf, context);
         }

@@ -8,7 +8,7 @@ use poptorch_tensor::Tensor;
 
 use crate::error::{OnnxError, Result};
 use crate::lossless::Lossless;
-use crate::proto::ModelProto;
+use crate::proto::{ModelProto, lookup};
 use crate::state_dict::{Coverage, StateDict};
 use crate::weights::Weights;
 use crate::{ModelSummary, ModelTemplate, import, load, save, widen};
@@ -37,6 +37,16 @@ impl OnnxModel {
     /// The files beside the model that hold its tensors, in no particular order. Writing over one would break it.
     pub fn data_files(&self) -> impl Iterator<Item = &Path> {
         self.data_files.iter().map(PathBuf::as_path)
+    }
+
+    /// The text that the model's `metadata_props` hold under `key`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        lookup(&self.proto.metadata_props, key)
+    }
+
+    /// Sets that text, which is then saved with the model.
+    pub fn set_metadata(&mut self, key: &str, value: &str) {
+        self.proto.set_metadata(key, value);
     }
 
     /// Its inputs, outputs, ops and weights, even if it cannot be imported.
@@ -97,8 +107,8 @@ impl OnnxModel {
         save::save(self.proto.clone(), path.as_ref(), None, weights)
     }
 
-    /// Replaces its weights and buffers by those of a `.safetensors` file, converted to its own float types. Returns a
-    /// warning for each name that was changed or left out; show them. After an error nothing has changed.
+    /// Replaces its weights and buffers by those of a `.safetensors` file, or of the shards that an index lists,
+    /// converted to its own float types. Returns a warning for each name that was changed or left out; show them. After an error nothing has changed.
     ///
     /// The file may have tensors that the model has no use for, and a tied one under any of its names. If no name
     /// matches, a prefix such as `model.` may differ.

@@ -10,6 +10,7 @@ messages! {
         2 [string, optional] producer_name: Option<String>,
         7 [message, optional] graph: Option<Lossless<GraphProto>>,
         8 [message, repeated] opset_import: Vec<Lossless<OperatorSetIdProto>>,
+        14 [message, repeated] metadata_props: Vec<Lossless<Entry>>,
         25 [message, repeated] functions: Vec<Lossless<FunctionProto>>,
     }
     OperatorSetIdProto {
@@ -111,6 +112,13 @@ pub(crate) enum AttributeKind {
 /// The value under `key`.
 pub(crate) fn lookup<'a>(entries: &'a [Lossless<Entry>], key: &str) -> Option<&'a str> {
     entries.iter().find(|entry| entry.key() == key).map(|entry| entry.value())
+}
+
+impl ModelProto {
+    pub(crate) fn set_metadata(&mut self, key: &str, value: &str) {
+        self.metadata_props.retain(|entry| entry.key() != key);
+        self.metadata_props.push(entry(key, value));
+    }
 }
 
 pub(crate) fn entry(key: &str, value: impl ToString) -> Lossless<Entry> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use poptorch_data::{Mismatch, match_tensors, read_safetensors, write_safetensors};
+use poptorch_data::{Mismatch, match_tensors, read_weights, write_safetensors};
 use poptorch_tensor::{Tensor, TensorType};
 
 use crate::error::{ModelProblem, OnnxError};
@@ -114,7 +114,8 @@ impl StateDict {
         path: &Path,
         coverage: Coverage,
     ) -> Result<Vec<String>, OnnxError> {
-        let (mut given, mut warnings) = (read_safetensors(path)?.into_iter().collect(), Vec::new());
+        let (mut given, mut warnings) =
+            (read_weights(path, |name| self.holds(name))?.into_iter().collect(), Vec::new());
         self.rename(&mut given, &mut warnings);
         self.untie(&mut given, &mut warnings);
         let (matched, mut mismatch) = match_tensors(self.held.iter().map(|(name, ty)| (name.as_str(), ty)), given);

@@ -15,6 +15,8 @@ pub enum TensorError {
     Misaligned { dtype: DType },
     #[error("{ty} does not fit in memory; use a smaller shape")]
     TooLarge { ty: TensorType },
+    #[error("a tensor has {rank} axes, and the limit is {}; merge or remove some", Shape::MAX_RANK)]
+    Rank { rank: usize },
     #[error("row {row} is outside a tensor of shape {shape}; rows are counted from 0 along the first axis")]
     RowOutOfRange { row: usize, shape: Shape },
     #[error("`{text}` is not {expected}")]

@@ -12,6 +12,9 @@ use crate::{DType, TensorError};
 pub struct Shape(SmallVec<[usize; 6]>);
 
 impl Shape {
+    /// The most axes that a tensor may have, as in NumPy.
+    pub const MAX_RANK: usize = 64;
+
     /// The number of axes.
     pub fn rank(&self) -> usize {
         self.0.len()
@@ -119,8 +122,12 @@ impl TensorType {
         Self { dtype, shape: shape.into() }
     }
 
-    /// The bytes that a dense tensor of this type takes, or an error if no address space could hold them.
+    /// The bytes that a dense tensor of this type takes, or an error if no address space could hold them, or it has
+    /// over [`Shape::MAX_RANK`] axes.
     pub fn bytes(&self) -> Result<usize, TensorError> {
+        if self.shape.rank() > Shape::MAX_RANK {
+            return Err(TensorError::Rank { rank: self.shape.rank() });
+        }
         // An empty tensor's strides must not overflow either, so zero sizes count as one in the check.
         let span = self.shape.iter().try_fold(self.dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
         match span {
@@ -179,6 +186,8 @@ mod tests {
     #[test]
     fn overflowing_sizes_are_errors() {
         assert_eq!(TensorType::new(DType::F64, [3, 0]).bytes(), Ok(0));
+        assert_eq!(TensorType::new(DType::U8, [1; 64]).bytes(), Ok(1));
+        assert_eq!(TensorType::new(DType::U8, [1; 65]).bytes(), Err(TensorError::Rank { rank: 65 }));
         assert!(TensorType::new(DType::F32, [usize::MAX / 2, 3]).bytes().is_err());
         assert!(TensorType::new(DType::F32, [0, usize::MAX / 2, 3]).bytes().is_err());
     }

@@ -1,12 +1,12 @@
 //! One weight update from a group of micro-batches, in which every row counts the same.
 
 use poptorch_compiler::{MeanStrategy, Options, Reduction, Session, StepIo};
-use poptorch_data::Dataset;
-use poptorch_tensor::{Tensor, TensorType};
+use poptorch_data::{Batch, Dataset};
+use poptorch_tensor::Tensor;
 
 use crate::TrainError;
+use crate::finite::non_finite_row;
 use crate::labels::IGNORED;
-use crate::score::class_labels;
 
 /// How the rows of one update are dealt out: as `[accumulation, ranks, input groups, batch size]`, which is how one
 /// process with all the replicas reads them.
@@ -60,19 +60,25 @@ pub(crate) fn for_groups(mut options: Options, rows: usize, deal: Deal) -> Resul
     if deal.batches() <= 1 {
         return Ok(options);
     }
-    // As in PyTorch's `DistributedDataParallel`, the first replica's running statistics are the model's.
-    if deal.batches() > deal.accumulation && options.is_set("broadcast_buffers") == Ok(false) {
-        options = options.with_broadcast_buffers(false);
-    }
-    if options.is_set("meanAccumulationAndReplicationReductionStrategy") == Ok(false) {
-        options = options.with_mean_strategy(MeanStrategy::Running);
-    }
+    options = with_group_defaults(options, deal.batches() > deal.accumulation);
     let can_weigh = options.reduction() == Reduction::Mean && options.mean_strategy() == MeanStrategy::Running;
     if can_weigh || rows.is_multiple_of(deal.rows()) {
         Ok(options)
     } else {
         Err(TrainError::ShortGroup { rows, step_rows: deal.rows() })
     }
+}
+
+/// What the loop sets, unless the user has, if an update takes several batches.
+pub(crate) fn with_group_defaults(mut options: Options, has_replicas: bool) -> Options {
+    // As in PyTorch's `DistributedDataParallel`, the first replica's running statistics are the model's.
+    if has_replicas && options.is_set("broadcast_buffers") == Ok(false) {
+        options = options.with_broadcast_buffers(false);
+    }
+    if options.is_set("meanAccumulationAndReplicationReductionStrategy") == Ok(false) {
+        options = options.with_mean_strategy(MeanStrategy::Running);
+    }
+    options
 }
 
 /// The rows of one update, on all ranks.
@@ -89,20 +95,26 @@ impl Group<'_> {
         self.count_in(self.rows)
     }
 
-    /// Trains on this rank's share, and returns the mean loss of the whole group, not all of whose labels are ignored.
-    pub(crate) fn train(&self, session: &mut Session, deal: Deal) -> Result<f64, TrainError> {
+    /// Reads this rank's share.
+    pub(crate) fn load(&self, deal: Deal) -> Result<Share, TrainError> {
         if self.is_even(deal) {
-            let share = self.data.select(&deal.own(self.rows).flatten().copied().collect::<Vec<_>>())?;
-            return Ok(session.train(&share.iter().collect::<StepIo>())?);
+            return Ok(Share::Even(self.data.select(&deal.own(self.rows).flatten().copied().collect::<Vec<_>>())?));
         }
         let mut own: Vec<_> = deal.own(self.rows).map(|rows| (rows, self.count_in(rows))).collect();
         if own.is_empty() {
             // A rank that the last rows do not reach still takes part in the update.
             own.extend(self.rows.chunks(deal.batch_size).next().map(|rows| (rows, 0)));
         }
-        let batches = own.iter().map(|(rows, _)| self.data.select(rows)).collect::<Result<Vec<_>, _>>()?;
-        let weighted = batches.iter().zip(own).map(|(batch, (_, count))| (batch.iter().collect(), count as f64));
-        Ok(session.train_micro_batches(&weighted.collect::<Vec<_>>())?)
+        let batches = own.into_iter().map(|(rows, count)| Ok((self.data.select(rows)?, count as f64)));
+        batches.collect::<Result<_, _>>().map(Share::Weighted)
+    }
+
+    /// The first streamed input, and its row in this group, that holds NaN or infinity.
+    pub(crate) fn culprit(&self) -> Option<(String, usize)> {
+        self.data.iter().filter(|(_, array)| array.in_memory().is_none()).find_map(|(name, array)| {
+            let at = non_finite_row(&array.select(self.rows).ok()?)?;
+            Some((name.into(), array.first_numbers(self.rows)[at]))
+        })
     }
 
     /// Whether the batches are all there and of one size, and their losses are means over equally many labels.
@@ -112,18 +124,34 @@ impl Group<'_> {
     }
 
     fn count_in(&self, rows: &[usize]) -> usize {
-        let Some(labels) = class_labels(self.data, self.classes) else { return rows.len() };
+        let labels = self.classes.and_then(|input| self.data.get(input)?.in_memory()?.values::<i64>().ok());
+        let Some(labels) = labels else { return rows.len() };
         let width = labels.len() / self.data.rows();
         rows.iter().flat_map(|row| &labels[row * width..][..width]).filter(|&&label| label != IGNORED).count()
     }
 }
 
-/// Zeros of the size of a whole step whose micro-batches are like `batch`, to compile for.
-pub(crate) fn stand_in_step(batch: &Dataset, micro_batches: usize) -> Result<Dataset, TrainError> {
-    let zeros = |tensor: &Tensor| {
-        let shape = tensor.shape().with(0, batch.rows().saturating_mul(micro_batches));
-        Tensor::zeros(TensorType::new(tensor.dtype(), shape))
-    };
-    let tensors = batch.iter().map(|(name, tensor)| zeros(tensor).map(|tensor| (name, tensor)));
-    Ok(Dataset::new(tensors.collect::<Result<Vec<_>, _>>()?)?)
+/// One rank's batches for one update.
+pub(crate) enum Share {
+    /// They are joined, and count the same.
+    Even(Batch),
+    Weighted(Vec<(Batch, f64)>),
+}
+
+impl Share {
+    /// Returns the mean loss of the whole group, not all of whose labels are ignored.
+    pub(crate) fn train(&self, session: &mut Session) -> Result<f64, TrainError> {
+        Ok(match self {
+            Self::Even(rows) => session.train(&rows.iter().collect::<StepIo>())?,
+            Self::Weighted(batches) => {
+                let weighted = batches.iter().map(|(batch, weight)| (batch.iter().collect(), *weight));
+                session.train_micro_batches(&weighted.collect::<Vec<_>>())?
+            }
+        })
+    }
+}
+
+/// Zeros of the size of a step on so many `rows` of `data`, to compile for.
+pub(crate) fn stand_in_step(data: &Dataset, rows: usize) -> Result<Vec<(&str, Tensor)>, TrainError> {
+    data.batch_types(rows).into_iter().map(|(name, ty)| Ok((name, Tensor::zeros(ty)?))).collect()
 }

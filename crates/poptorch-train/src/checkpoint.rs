@@ -22,7 +22,8 @@ const RELEASE: &str = env!("CARGO_PKG_VERSION");
 #[must_use]
 pub struct Checkpoints {
     path: PathBuf,
-    period: Length,
+    /// Absent if only a run that is stopped saves.
+    period: Option<Length>,
     resumes: bool,
 }
 
@@ -60,17 +61,32 @@ struct Header {
     optimizer_state: Vec<Listed>,
 }
 
+/// What follows a step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    Step,
+    /// The run has reached its length.
+    End,
+    /// The run stops short of that.
+    Stop,
+}
+
 type Listed = (String, DType, Shape);
 
 impl Checkpoints {
     /// Replaces the file at `path` after each epoch, and when a run ends or is stopped.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), period: Length::Epochs(1), resumes: false }
+        Self { path: path.into(), period: Some(Length::Epochs(1)), resumes: false }
     }
 
     /// Saves after each `period`, in place of each epoch. With a period of 0, only the end of a run saves.
     pub fn every(self, period: Length) -> Self {
-        Self { period, ..self }
+        Self { period: Some(period), ..self }
+    }
+
+    /// Saves only if the observer stops the run before its end, or its data can no longer be read.
+    pub fn only_when_stopped(self) -> Self {
+        Self { period: None, ..self }
     }
 
     /// Goes on from the file, if there is one. It is refused if the model, the data or a setting is another.
@@ -81,10 +97,11 @@ impl Checkpoints {
     /// All but the path, which may differ between machines.
     pub(crate) fn plan(&self) -> String {
         let period = match self.period {
-            Length::Epochs(count) => format!("{count} epochs"),
-            Length::Steps(count) => format!("{count} steps"),
+            Some(Length::Epochs(count)) => format!("every {count} epochs"),
+            Some(Length::Steps(count)) => format!("every {count} steps"),
+            None => "when stopped".into(),
         };
-        format!("every {period}, {}", if self.resumes { "resuming" } else { "afresh" })
+        format!("{period}, {}", if self.resumes { "resuming" } else { "afresh" })
     }
 }
 
@@ -101,9 +118,13 @@ impl Trainer {
         bytes.map_or(Ok(()), |bytes| self.restore(bytes).map_err(refusal))
     }
 
-    /// Saves a checkpoint if the last `step` ends a period, or `is_last`.
-    pub(crate) fn checkpoint(&self, step: Step, epoch_loss: Mean, is_last: bool) -> Result<(), TrainError> {
-        let is_due = |plan: &&Checkpoints| is_last || step.number.is_multiple_of(self.steps_in(plan.period));
+    /// Saves a checkpoint if one is due after the last `step`.
+    pub(crate) fn checkpoint(&self, step: Step, epoch_loss: Mean, next: Next) -> Result<(), TrainError> {
+        let is_due = |plan: &&Checkpoints| match next {
+            Next::Step => plan.period.is_some_and(|period| step.number.is_multiple_of(self.steps_in(period))),
+            Next::End => plan.period.is_some(),
+            Next::Stop => true,
+        };
         let Some(Checkpoints { path, .. }) = self.checkpoints.as_ref().filter(is_due) else { return Ok(()) };
         // A run that has diverged must not replace its last good checkpoint.
         self.check_weights()?;
@@ -139,9 +160,8 @@ impl Trainer {
         })?;
         let mut parts = parts.into_iter();
         let header: Header = serde_json::from_slice(parts.next().unwrap_or_default()).map_err(damaged)?;
-        // Another release may import the same model as other ops. Its inputs and weights must still be the same.
-        let is_kept =
-            |(name, _): &(String, String)| header.release == RELEASE || !name.starts_with("the hash of the model");
+        // Another release may import the same model as other ops, or decode the same images to other pixels.
+        let is_kept = |(name, _): &(String, String)| header.release == RELEASE || !name.starts_with("the hash of");
         let [saved, found]: [Identity; 2] =
             [&header.identity, &self.identity].map(|facts| facts.clone().into_iter().filter(is_kept).collect());
         if let Some(difference) = saved.difference(&found) {
@@ -176,7 +196,7 @@ impl Trainer {
         self.session.set_optimizer_state(&state).map_err(damaged)?;
         self.session.set_random_state(RandomState::new(seed, drawn)).map_err(damaged)?;
         let step = Step { number: header.step, loss: header.loss, learning_rate: header.learning_rate };
-        (self.steps, self.resumed) = (header.step, Some((step, header.epoch_loss)));
+        (self.steps, self.resumed, self.latest) = (header.step, Some(step), Some((step, header.epoch_loss)));
         tracing::info!(step = header.step, "resumed");
         Ok(())
     }

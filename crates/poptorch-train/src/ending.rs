@@ -62,3 +62,8 @@ fn softmax_axis(node: &Node) -> Result<Option<i64>, GraphError> {
     }
     Ok(None)
 }
+
+/// Whether `output` is a probability that a sigmoid has made, and not a logit.
+pub fn ends_in_sigmoid(graph: &Graph, output: TensorId) -> bool {
+    Ending::of(graph, output).is_ok_and(|it| matches!(it.activation, Activation::Sigmoid | Activation::HardSigmoid))
+}

@@ -15,7 +15,7 @@ impl Trainer {
         if is_alone && self.checkpoints.is_none() {
             return Ok(Identity::default());
         }
-        let facts = self.facts();
+        let facts = self.facts()?;
         if !is_alone {
             let weights = Identity::hash(self.session.weights().iter().map(|(_, value)| value.bytes()));
             let checkpoints = self.checkpoints.as_ref().map_or("off".into(), |checkpoints| checkpoints.plan());
@@ -26,10 +26,12 @@ impl Trainer {
         Ok(facts.into_iter().chain(session).collect())
     }
 
-    fn facts(&self) -> Vec<(String, String)> {
+    fn facts(&self) -> Result<Vec<(String, String)>, TrainError> {
         let options = self.session.options();
         let parts = || [&self.data].into_iter().chain(&self.held_back);
         let schedule = self.schedule.as_ref().map(|(schedule, _)| schedule.describe(self.steps_per_epoch()));
+        let samples = parts().flat_map(|part| part.iter()).map(|(_, rows)| rows.sample());
+        let samples = samples.collect::<Result<Vec<_>, _>>()?;
         let facts = [
             ("the number of rows", parts().map(|part| part.rows()).sum::<usize>().to_string()),
             ("the number of rows held back", self.held_back.as_ref().map_or(0, |part| part.rows()).to_string()),
@@ -43,11 +45,8 @@ impl Trainer {
             ("the seed", self.seed.to_string()),
             ("the random seed", self.session.random_seed().to_string()),
             ("the schedule", schedule.unwrap_or_else(|| "none".into())),
-            (
-                "the hash of the data",
-                Identity::hash(parts().flat_map(|part| part.iter().map(|(_, rows)| rows.bytes()))),
-            ),
+            ("the hash of the data", Identity::hash(samples.iter().map(|sample| sample.bytes()))),
         ];
-        facts.map(|(name, value)| (name.into(), value)).into()
+        Ok(facts.map(|(name, value)| (name.into(), value)).into())
     }
 }

@@ -29,7 +29,7 @@ impl Objective {
         loss: Option<Loss>,
         batch_size: usize,
     ) -> Result<Self, TrainError> {
-        let (sample, open) = match graph.specialise(&batch_types(&inputs, batch_size)) {
+        let (sample, open) = match graph.specialise(&inputs.batch_types(batch_size)) {
             // Other data may take other branches than the sample's.
             Err(error) if error.needs_data() => (specialise(&graph, &inputs, batch_size)?, Some(graph.clone())),
             sample => (sample?, None),
@@ -107,25 +107,24 @@ impl Objective {
             g.output(SCORES, scores)?;
         }
         let classes = loss.takes_classes().then(|| name.clone());
-        Ok(Self { graph: g.finish(), data: Dataset::new(inputs.into_iter().chain([(name, labels)]))?, loss, classes })
+        Ok(Self {
+            graph: g.finish(),
+            data: Dataset::new(inputs.into_iter().chain([(name, labels.into())]))?,
+            loss,
+            classes,
+        })
     }
 }
 
 /// `graph` for a batch of `rows`. If its shapes depend on the data, they are those for the first rows of `data`.
-pub(crate) fn specialise(graph: &Graph, data: &Dataset, rows: usize) -> Result<Graph, GraphError> {
-    match graph.specialise(&batch_types(data, rows)) {
+pub(crate) fn specialise(graph: &Graph, data: &Dataset, rows: usize) -> Result<Graph, TrainError> {
+    match graph.specialise(&data.batch_types(rows)) {
         Err(error) if error.needs_data() => {
-            let first: Vec<_> = (0..data.rows()).cycle().take(rows).collect();
-            let batch = data.iter().map(|(name, tensor)| Ok((name, tensor.select_rows(&first)?)));
-            graph.specialise_to(&batch.collect::<Result<Vec<_>, GraphError>>()?)
+            let batch = data.select(&(0..data.rows()).cycle().take(rows).collect::<Vec<_>>())?;
+            Ok(graph.specialise_to(&batch.iter().map(|(name, tensor)| (name, tensor.clone())).collect::<Vec<_>>())?)
         }
-        outcome => outcome,
+        outcome => Ok(outcome?),
     }
-}
-
-/// The types of a batch of `rows` from `data`.
-pub(crate) fn batch_types(data: &Dataset, rows: usize) -> Vec<(&str, TensorType)> {
-    data.iter().map(|(name, tensor)| (name, TensorType::new(tensor.dtype(), tensor.shape().with(0, rows)))).collect()
 }
 
 /// The sizes for a reshape to `shape`, whatever the number of rows.

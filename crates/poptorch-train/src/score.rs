@@ -1,10 +1,13 @@
-//! Adding up the losses and the right answers of batches.
+//! Scoring held-back rows: adding up the losses and the right answers of batches.
 
-use poptorch_data::Dataset;
+use poptorch_compiler::{Evaluation, StepIo};
+use poptorch_data::{Batch, Dataset, Order, load_ahead};
 use poptorch_tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
 use crate::labels::IGNORED;
+use crate::objective::SCORES;
+use crate::{TrainError, Trainer};
 
 /// How well a model does on some rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,18 +42,52 @@ impl Mean {
     }
 }
 
+impl Trainer {
+    /// Rank 0 scores all the rows, as its buffers are the model's.
+    pub(crate) fn validate(&self, data: &Dataset) -> Result<Score, TrainError> {
+        let score =
+            self.as_first_rank(|| Ok(Some(self.score(data)?.map(f64::to_le_bytes).concat())))?.unwrap_or_default();
+        let [loss, accuracy] =
+            [0, 1].map(|at| score.as_chunks().0.get(at).copied().map_or(f64::NAN, f64::from_le_bytes));
+        if !loss.is_finite() {
+            return Err(TrainError::NonFiniteValidation { step: self.steps, loss, culprit: self.culprit.clone() });
+        }
+        Ok(Score { loss, accuracy: self.classes.as_ref().map(|_| accuracy), rows: data.rows() })
+    }
+
+    /// The mean loss and the accuracy.
+    fn score(&self, data: &Dataset) -> Result<[f64; 2], TrainError> {
+        let (mut loss, mut accuracy) = (Mean::default(), Mean::default());
+        let mut add = |batch: Batch| {
+            let Evaluation { loss: mean, outputs, .. } =
+                self.session.evaluate_micro_batch(&batch.iter().collect::<StepIo>())?;
+            let labels = class_labels(&batch, self.classes.as_deref());
+            let count = counted(&batch, labels);
+            loss.add(mean, count);
+            if let Some((scores, labels)) = outputs.get(SCORES).zip(labels) {
+                accuracy.add(hits(scores, labels) as f64 / count as f64, count);
+            }
+            Ok::<_, TrainError>(())
+        };
+        load_ahead(data, data.batches(self.deal.batch_size, Order::Sequential)?, |mut batches| {
+            (&mut batches).try_for_each(|batch| add(batch?))
+        })?;
+        Ok([loss.value(), accuracy.value()])
+    }
+}
+
 /// The class numbers of `batch`, if `input` names the tensor that holds them.
-pub(crate) fn class_labels<'a>(batch: &'a Dataset, input: Option<&str>) -> Option<&'a [i64]> {
+fn class_labels<'a>(batch: &'a Batch, input: Option<&str>) -> Option<&'a [i64]> {
     batch.get(input?)?.values().ok()
 }
 
 /// What the loss of `batch` is a mean over, up to a factor that all batches share.
-pub(crate) fn counted(batch: &Dataset, labels: Option<&[i64]>) -> usize {
+fn counted(batch: &Batch, labels: Option<&[i64]>) -> usize {
     labels.map_or(batch.rows(), |labels| labels.iter().filter(|&&label| label != IGNORED).count())
 }
 
 /// How many `labels` name the highest of their `scores`, `[rows, classes, positions…]`. The first wins a tie.
-pub(crate) fn hits(scores: &Tensor, labels: &[i64]) -> usize {
+fn hits(scores: &Tensor, labels: &[i64]) -> usize {
     let (classes, positions) = (scores.shape()[1], scores.shape()[2..].iter().product::<usize>());
     let scores: Vec<_> = scores.scalars().map(|score| score.to_f64()).collect();
     let best = |at: usize| {

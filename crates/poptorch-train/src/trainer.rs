@@ -1,12 +1,12 @@
 use std::ops::ControlFlow;
 
-use poptorch_compiler::{Evaluation, Identity, Optimizer, Session, StepIo};
-use poptorch_data::{Dataset, Order};
+use poptorch_compiler::{Identity, Optimizer, RankError, Session};
+use poptorch_data::{Dataset, Order, load_ahead};
 
-use crate::accumulation::{Deal, Group};
-use crate::objective::SCORES;
-use crate::score::{Mean, class_labels, counted, hits};
-use crate::training::non_finite_position;
+use crate::accumulation::{Deal, Group, Share};
+use crate::checkpoint::Next;
+use crate::finite::non_finite_row;
+use crate::score::Mean;
 use crate::{Checkpoints, Loss, RowOrder, Schedule, Score, TrainError};
 
 /// A compiled model and its data, part of the way through training. [`Training`](crate::Training) makes one.
@@ -29,8 +29,10 @@ pub struct Trainer {
     pub(crate) checkpoints: Option<Checkpoints>,
     /// What its checkpoints are tied to.
     pub(crate) identity: Identity,
-    /// The last step of the checkpoint that it started from, and the loss of that step's epoch so far.
-    pub(crate) resumed: Option<(Step, Mean)>,
+    /// The last step of the checkpoint that it started from.
+    pub(crate) resumed: Option<Step>,
+    /// The last step, and the loss of its epoch so far.
+    pub(crate) latest: Option<(Step, Mean)>,
 }
 
 /// How long to train, counted from the trainer's first step, or from that of the run which it resumes.
@@ -82,7 +84,7 @@ pub struct Epoch {
     pub number: u64,
     /// The mean loss of its rows, each before the update that it took part in.
     pub loss: f64,
-    /// The score of the held-back rows afterwards, if there are any.
+    /// The score of the held-back rows afterwards, if there are any, unless the observer cut the epoch short.
     pub validation: Option<Score>,
 }
 
@@ -98,46 +100,80 @@ impl Trainer {
         length: Length,
         mut observe: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Option<Epoch>, TrainError> {
-        let (total, data, classes) = (self.steps_in(length), self.data.clone(), self.classes.clone());
+        let total = self.steps_in(length);
         self.agree_on_length(total)?;
-        if let Some(loss) = self.resumed_loss().filter(|_| self.steps == total) {
+        if let Some(loss) =
+            self.loss_so_far().filter(|_| self.steps == total && self.resumed.is_some_and(|step| step.number == total))
+        {
             return self.end_epoch(loss).map(Some);
         }
-        let (mut last, mut is_stopped) = (None, false);
-        while self.steps < total && !is_stopped {
-            let (epoch, done) = (self.steps / self.steps_per_epoch(), self.steps % self.steps_per_epoch());
-            let order = match self.order {
-                RowOrder::Shuffled => Order::Shuffled { seed: self.seed, epoch },
-                RowOrder::Stored => Order::Sequential,
-            };
-            let (mut mean, mut latest) = (self.resumed_loss().filter(|_| done > 0).unwrap_or_default(), None);
-            for rows in data.row_numbers(order).chunks(self.deal.rows()).skip(done as usize) {
-                let group = Group { data: &data, rows, classes: classes.as_deref() };
-                let count = group.count();
-                if count == 0 {
-                    return Err(TrainError::AllIgnored { step: self.steps + 1 });
-                }
-                let step = *latest.insert(self.step(&group)?);
-                mean.add(step.loss, count);
-                is_stopped = self.on_any_rank(observe(Event::Step(step)).is_break())?;
-                let is_last = is_stopped || self.steps == total;
-                self.checkpoint(step, mean, is_last)?;
-                if is_last {
+        let (mut last, mut next) = (None, Next::Step);
+        while self.steps < total && next == Next::Step {
+            let (step, mean);
+            (step, mean, next) = self.run_epoch(total, &mut observe)?;
+            // Whoever stops a run in the middle of an epoch does not want to wait for its score.
+            let is_cut_short = next == Next::Stop && !self.steps.is_multiple_of(self.steps_per_epoch());
+            let epoch = *last.insert(if is_cut_short { self.unscored_epoch(mean) } else { self.end_epoch(mean)? });
+            if self.on_any_rank(observe(Event::Epoch(epoch)).is_break())? && next == Next::Step {
+                next = Next::Stop;
+                self.check_weights()?;
+                self.checkpoint(step, mean, next)?;
+            }
+        }
+        Ok(last)
+    }
+
+    /// Takes steps until the epoch or the run ends. Returns the last, the epoch's loss, and what follows.
+    fn run_epoch(
+        &mut self,
+        total: u64,
+        observe: &mut impl FnMut(Event) -> ControlFlow<()>,
+    ) -> Result<(Step, Mean, Next), TrainError> {
+        let (epoch, done) = (self.steps / self.steps_per_epoch(), self.steps % self.steps_per_epoch());
+        let (data, classes, deal) = (self.data.clone(), self.classes.clone(), self.deal);
+        let order = data.row_numbers(match self.order {
+            RowOrder::Shuffled => Order::Shuffled { seed: self.seed, epoch },
+            RowOrder::Stored => Order::Sequential,
+        });
+        let groups = order.chunks(deal.rows()).skip(done as usize).take((total - self.steps) as usize);
+        let groups = groups.map(|rows| Group { data: &data, rows, classes: classes.as_deref() });
+        load_ahead(&data, groups.map(|group| (group.load(deal), group)), |shares| {
+            let mut mean = self.loss_so_far().filter(|_| done > 0).unwrap_or_default();
+            let mut next = Next::Step;
+            for (share, group) in shares {
+                let share = self.keep_work_unless(share)?;
+                let step = self.step(&group, &share)?;
+                mean.add(step.loss, group.count());
+                self.latest = Some((step, mean));
+                next = match self.on_any_rank(observe(Event::Step(step)).is_break())? {
+                    _ if self.steps == total => Next::End,
+                    true => Next::Stop,
+                    false => Next::Step,
+                };
+                self.checkpoint(step, mean, next)?;
+                if next != Next::Step {
                     // No later loss would show what the last update did.
                     self.check_weights()?;
                     break;
                 }
             }
-            let epoch = *last.insert(self.end_epoch(mean)?);
-            if self.on_any_rank(observe(Event::Epoch(epoch)).is_break())? && !is_stopped {
-                latest.map_or(Ok(()), |step| self.checkpoint(step, mean, true))?;
-                is_stopped = true;
-            }
+            let (step, _) = self.latest.expect("an epoch has a step");
+            Ok((step, mean, next))
+        })
+    }
+
+    /// If any rank could not read its `share`, saves a checkpoint, and fails on all.
+    fn keep_work_unless(&self, share: Result<Share, TrainError>) -> Result<Share, TrainError> {
+        let others = self.session.collectives().filter(|_| self.data.is_streamed());
+        let complaint = others.map(|all| all.first_complaint(share.as_ref().err().map(ToString::to_string)));
+        let share = match complaint.transpose()?.flatten() {
+            Some((rank, problem)) if share.is_ok() => Err(RankError::Failed { rank, problem }.into()),
+            _ => share,
+        };
+        if let Some((step, mean)) = self.latest.filter(|_| share.is_err() && self.data.is_streamed()) {
+            self.checkpoint(step, mean, Next::Stop)?;
         }
-        if is_stopped {
-            self.check_weights()?;
-        }
-        Ok(last)
+        share
     }
 
     /// The number of weight updates that `length` comes to.
@@ -147,7 +183,7 @@ impl Trainer {
 
     /// The last step of the checkpoint that it started from, if it did.
     pub fn resumed_from(&self) -> Option<Step> {
-        self.resumed.map(|(step, _)| step)
+        self.resumed
     }
 
     /// The loss that was asked for, or chosen for the labels.
@@ -179,27 +215,30 @@ impl Trainer {
         self.data.rows().div_ceil(self.deal.rows()) as u64
     }
 
-    /// What the checkpoint knows of the present epoch's loss, if no step has been taken since.
-    fn resumed_loss(&self) -> Option<Mean> {
-        self.resumed.filter(|(step, _)| step.number == self.steps).map(|(_, loss)| loss)
+    fn loss_so_far(&self) -> Option<Mean> {
+        self.latest.filter(|(step, _)| step.number == self.steps).map(|(_, loss)| loss)
     }
 
-    fn step(&mut self, group: &Group) -> Result<Step, TrainError> {
+    fn step(&mut self, group: &Group, share: &Share) -> Result<Step, TrainError> {
+        if group.count() == 0 {
+            return Err(TrainError::AllIgnored { step: self.steps + 1 });
+        }
         if let Some((schedule, optimizer)) = &self.schedule {
             let factor = schedule.factor(self.steps, self.steps_per_epoch());
             self.session.set_optimizer(optimizer.clone().with_learning_rates_scaled(factor))?;
         }
         let learning_rate = self.session.optimizer().map_or(0.0, Optimizer::learning_rate);
-        let loss = group.train(&mut self.session, self.deal)?;
+        let loss = share.train(&mut self.session)?;
         self.steps += 1;
         if !loss.is_finite() {
-            return Err(TrainError::NonFiniteLoss { step: self.steps, loss, culprit: self.culprit.clone() });
+            let culprit = self.culprit.clone().or_else(|| group.culprit());
+            return Err(TrainError::NonFiniteLoss { step: self.steps, loss, culprit });
         }
         Ok(Step { number: self.steps, loss, learning_rate })
     }
 
     pub(crate) fn check_weights(&self) -> Result<(), TrainError> {
-        match self.session.weights().iter().find(|(_, value)| non_finite_position(value).is_some()) {
+        match self.session.weights().iter().find(|(_, value)| non_finite_row(value).is_some()) {
             Some((name, _)) => Err(TrainError::NonFiniteWeight {
                 step: self.steps,
                 weight: name.into(),
@@ -209,40 +248,15 @@ impl Trainer {
         }
     }
 
+    fn unscored_epoch(&self, loss: Mean) -> Epoch {
+        Epoch { number: self.steps.div_ceil(self.steps_per_epoch()), loss: loss.value(), validation: None }
+    }
+
     fn end_epoch(&mut self, loss: Mean) -> Result<Epoch, TrainError> {
-        let number = self.steps.div_ceil(self.steps_per_epoch());
         // What validation draws must not shift the steps' numbers, or ranks and resumed runs would part.
         let random_state = self.session.random_state();
         let validation = self.held_back.as_ref().map(|data| self.validate(data)).transpose()?;
         random_state.map_or(Ok(()), |state| self.session.set_random_state(state))?;
-        Ok(Epoch { number, loss: loss.value(), validation })
-    }
-
-    /// Rank 0 scores all the rows, as its buffers are the model's.
-    fn validate(&self, data: &Dataset) -> Result<Score, TrainError> {
-        let score =
-            self.as_first_rank(|| Ok(Some(self.score(data)?.map(f64::to_le_bytes).concat())))?.unwrap_or_default();
-        let [loss, accuracy] =
-            [0, 1].map(|at| score.as_chunks().0.get(at).copied().map_or(f64::NAN, f64::from_le_bytes));
-        if !loss.is_finite() {
-            return Err(TrainError::NonFiniteValidation { step: self.steps, loss, culprit: self.culprit.clone() });
-        }
-        Ok(Score { loss, accuracy: self.classes.as_ref().map(|_| accuracy), rows: data.rows() })
-    }
-
-    /// The mean loss and the accuracy.
-    fn score(&self, data: &Dataset) -> Result<[f64; 2], TrainError> {
-        let (mut loss, mut accuracy) = (Mean::default(), Mean::default());
-        for batch in data.batches(self.deal.batch_size, Order::Sequential)? {
-            let Evaluation { loss: mean, outputs, .. } =
-                self.session.evaluate_micro_batch(&batch.iter().collect::<StepIo>())?;
-            let labels = class_labels(&batch, self.classes.as_deref());
-            let count = counted(&batch, labels);
-            loss.add(mean, count);
-            if let Some((scores, labels)) = outputs.get(SCORES).zip(labels) {
-                accuracy.add(hits(scores, labels) as f64 / count as f64, count);
-            }
-        }
-        Ok([loss.value(), accuracy.value()])
+        Ok(Epoch { validation, ..self.unscored_epoch(loss) })
     }
 }

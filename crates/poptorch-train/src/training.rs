@@ -1,16 +1,14 @@
 use std::sync::Arc;
 
 use poptorch_compiler::{AdamW, Collectives, Compiler, Identity, Mode, Optimizer, Options, ReplicaGroups, Session};
-use poptorch_data::{DataError, Dataset, Order};
+use poptorch_data::{DataError, Dataset};
 use poptorch_ir::{Graph, Node};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
-use crate::accumulation::{Deal, for_groups, stand_in_step};
-use crate::objective::{Objective, batch_types};
+use crate::accumulation::{Deal, for_groups, stand_in_step, with_group_defaults};
+use crate::finite::first_non_finite;
+use crate::objective::Objective;
 use crate::{Checkpoints, Loss, Schedule, TrainError, Trainer, fixed_batch_size, open_batch};
-
-/// The batch size of a model that leaves it open.
-const DEFAULT_BATCH_SIZE: usize = 32;
 
 /// A model, its data, and how to train it.
 #[derive(Clone, Debug)]
@@ -49,6 +47,9 @@ pub enum RowOrder {
 }
 
 impl Training {
+    /// The batch size of a model that leaves it open.
+    pub const DEFAULT_BATCH_SIZE: usize = 32;
+
     /// Training of `graph` on `inputs`, which holds a tensor for each of its inputs. A loss that it has is replaced.
     pub fn new(graph: Graph, inputs: Dataset) -> Self {
         Self {
@@ -149,7 +150,7 @@ impl Training {
         graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
         let batch_size =
-            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
+            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(Self::DEFAULT_BATCH_SIZE);
         let split = |data: Dataset| match self.held_back {
             Some(fraction) => data.split(fraction, self.seed).map(|(kept, held_back)| (kept, Some(held_back))),
             None => Ok((data, None)),
@@ -159,10 +160,10 @@ impl Training {
         let (kept, held_back) = split(Dataset::new([("rows", stand_in)])?)?;
         let mut sizes = Vec::new();
         for part in held_back.iter().chain([&kept]) {
-            sizes.extend(first_and_last(part, batch_size)?.map(|batch| batch.rows()));
+            sizes.extend(batch_sizes(part, batch_size)?);
         }
         if let Some(&rows) = sizes.iter().rfind(|&&rows| fixed.is_some_and(|fixed| fixed != rows)) {
-            graph = open_batch(&graph, &batch_types(&inputs, rows))?;
+            graph = open_batch(&graph, &inputs.batch_types(rows))?;
         }
 
         let culprit = first_non_finite(&inputs);
@@ -174,9 +175,10 @@ impl Training {
         let deal = self.setup.deal(batch_size);
         let mut session = self.setup.compiler(graph, self.seed, data.rows(), deal)?.build()?;
         for (mode, part) in held_back.iter().map(|part| (Mode::Evaluation, part)).chain([(Mode::Training, &data)]) {
-            for batch in first_and_last(part, batch_size)? {
+            for rows in batch_sizes(part, batch_size)? {
                 let micro_batches = if mode == Mode::Training { deal.own_batches() } else { deal.input_groups };
-                session.prepare(mode, &stand_in_step(&batch, micro_batches)?.iter().collect())?;
+                let step = stand_in_step(part, rows.saturating_mul(micro_batches))?;
+                session.prepare(mode, &step.iter().map(|(name, zeros)| (*name, zeros)).collect())?;
             }
         }
         let (order, seed) = (self.order, self.seed);
@@ -195,6 +197,7 @@ impl Training {
             checkpoints: self.checkpoints,
             identity: Identity::default(),
             resumed: None,
+            latest: None,
         };
         if let Some((schedule, optimizer)) = &trainer.schedule {
             schedule.check(trainer.steps_per_epoch())?;
@@ -216,16 +219,22 @@ impl Training {
         Ok((compiler.build()?, data))
     }
 
+    /// Its options, with those that the loop would add if each batch were cut into several.
+    pub fn options_for_micro_batches(&self) -> Options {
+        let options = self.setup.options.clone();
+        with_group_defaults(options.clone(), options.replication_factor() > options.input_group_size())
+    }
+
     /// As [`into_session`](Self::into_session), before the session is built.
     pub fn into_compiler(self) -> Result<(Compiler, Dataset), TrainError> {
         let (mut graph, inputs) = (self.graph, self.inputs);
         graph.clear_loss();
         let fixed = fixed_batch_size(&graph);
         let batch_size =
-            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(DEFAULT_BATCH_SIZE);
-        inputs.batches(batch_size, Order::Sequential).map(drop)?;
+            self.batch_size.or(self.setup.options.micro_batch_size()).or(fixed).unwrap_or(Self::DEFAULT_BATCH_SIZE);
+        batch_sizes(&inputs, batch_size).map(drop)?;
         if fixed.is_some_and(|fixed| fixed != batch_size) {
-            graph = open_batch(&graph, &batch_types(&inputs, batch_size))?;
+            graph = open_batch(&graph, &inputs.batch_types(batch_size))?;
         }
         let Objective { graph, data, .. } = Objective::new(graph, inputs, self.labels, self.loss, batch_size)?;
         if batch_size == 1 {
@@ -256,12 +265,10 @@ impl Setup {
     }
 }
 
-/// A batch of each of the one or two sizes that `data` is cut into.
-fn first_and_last(data: &Dataset, batch_size: usize) -> Result<impl Iterator<Item = Dataset>, DataError> {
-    let mut batches = data.batches(batch_size, Order::Sequential)?;
-    let first = batches.next();
-    let short = batches.len().checked_sub(1).filter(|_| !data.rows().is_multiple_of(batch_size));
-    Ok(first.into_iter().chain(short.and_then(|skipped| batches.nth(skipped))))
+/// The one or two sizes of the batches that `data` is cut into.
+fn batch_sizes(data: &Dataset, batch_size: usize) -> Result<impl Iterator<Item = usize> + use<>, DataError> {
+    let rest = data.rows().checked_rem(batch_size).ok_or(DataError::ZeroBatchSize)?;
+    Ok([batch_size.min(data.rows())].into_iter().chain((rest > 0 && rest < data.rows()).then_some(rest)))
 }
 
 /// A batch norm turns a lone value into its bias, whatever the value is. That matters little once in an epoch.
@@ -284,19 +291,4 @@ fn check_lone_row(graph: &Graph, data: &Dataset, batch_size: usize) -> Result<()
          choose another batch size"
     );
     Ok(())
-}
-
-/// The first input, and its first row, that holds NaN or infinity.
-fn first_non_finite(inputs: &Dataset) -> Option<(String, usize)> {
-    inputs.iter().find_map(|(name, tensor)| {
-        Some((name.into(), non_finite_position(tensor)? / (tensor.shape().elements() / inputs.rows())))
-    })
-}
-
-pub(crate) fn non_finite_position(tensor: &Tensor) -> Option<usize> {
-    match tensor.values::<f32>() {
-        Ok(values) => values.iter().position(|value| !value.is_finite()),
-        Err(_) if tensor.dtype().is_float() => tensor.scalars().position(|value| !value.to_f64().is_finite()),
-        Err(_) => None,
-    }
 }

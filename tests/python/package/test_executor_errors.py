@@ -263,3 +263,11 @@ def test_threads_take_turns():
         train_eagerly(twin, *inputs)
     assert_same_state(model, twin)
     assert_close(evaluator(inputs[0]), twin(inputs[0]))
+
+
+def test_eight_threads_get_the_results_of_one():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.GELU(), torch.nn.Linear(512, 8)).eval()
+    evaluator, batches = inferenceModel(model), torch.randn(64, 600, 64)
+    expected = [evaluator(each) for each in batches]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(map(torch.equal, pool.map(evaluator, batches), expected))

@@ -1,9 +1,7 @@
 //! Collectives over MPI's world communicator. A failure of MPI's own ends the process, by MPI's default.
 
-use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{process, thread};
 
 use anyhow::{Context, Result, ensure};
 use mpi::Threading;
@@ -11,8 +9,6 @@ use mpi::collective::SystemOperation;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use poptorch_compiler::{Bucket, Collectives, RankError};
-use signal_hook::consts::SIGTERM;
-use signal_hook::iterator::Signals;
 
 use super::Ranks;
 
@@ -43,27 +39,10 @@ pub(super) fn connect() -> Result<Ranks> {
         "this MPI library allows no threads; use one that does, such as Open MPI"
     );
     let (rank, ranks) = (universe.world().rank() as usize, universe.world().size() as usize);
-    explain_termination(rank)?;
     let is_local = universe.world().split_shared(0).size() as usize == ranks;
     let bucket_bytes = if is_local { LOCAL_BUCKET_BYTES } else { NETWORK_BUCKET_BYTES };
     let collectives = (ranks > 1).then(|| Arc::new(World { rank, ranks, bucket_bytes, copies: Mutex::default() }) as _);
     Ok(Ranks { collectives, leave: Some(Box::new(move || drop(ManuallyDrop::into_inner(universe)))) })
-}
-
-/// When a rank dies, the launcher ends the others with SIGTERM, which finds them waiting inside MPI.
-fn explain_termination(rank: usize) -> Result<()> {
-    let mut signals = Signals::new([SIGTERM]).context("cannot listen for SIGTERM")?;
-    let listen = move || {
-        if signals.forever().next().is_some() {
-            let message = format!(
-                "error: rank {rank}: told to stop, because another rank has died or the job was cancelled; \
-                 any checkpoint is whole, and --resume goes on from it\n"
-            );
-            let _ = io::stderr().write_all(message.as_bytes());
-            process::exit(128 + SIGTERM);
-        }
-    };
-    thread::Builder::new().spawn(listen).map(drop).context("cannot start a thread")
 }
 
 impl Collectives for World {

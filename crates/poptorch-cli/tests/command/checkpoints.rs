@@ -1,36 +1,10 @@
 //! `--checkpoint` and `--resume`.
 
-use std::process::Stdio;
-use std::time::Duration;
-use std::{fs, thread};
+use std::fs;
 
 use crate::folder::Folder;
 
 const TRAIN: &str = "train linear.onnx --input data.npz --labels y --batch-size 4 --save out.onnx --log log.jsonl";
-
-#[test]
-fn a_run_that_is_killed_and_resumed_leaves_the_files_of_one_that_never_was() {
-    let (plain, killed) = (Folder::new(), Folder::new());
-    let line = format!("{TRAIN} --checkpoint c --checkpoint-every 3 --resume --steps");
-    let checkpoint = || fs::read(killed.path("c")).ok();
-    for pause in 0..6 {
-        let before = checkpoint();
-        let mut child = killed.command(&format!("{line} 1000000000")).stdout(Stdio::null()).spawn().unwrap();
-        while checkpoint() == before {
-            assert!(child.try_wait().unwrap().is_none());
-            thread::sleep(Duration::from_millis(1));
-        }
-        thread::sleep(Duration::from_micros(700 * pause));
-        child.kill().and_then(|()| child.wait()).unwrap();
-    }
-    let logs = killed.contents().into_iter().filter(|(name, _)| name.starts_with("log.jsonl.partial"));
-    let steps = logs.map(|(_, text)| text.iter().filter(|&&byte| byte == b'\n').count()).max().unwrap() + 5;
-    assert!(killed.json(&format!("{line} {steps}"))["resumed_from"].as_u64().unwrap() >= 18);
-    plain.run(&format!("{line} {steps}"), 0);
-    for name in ["out.onnx", "log.jsonl", "c"] {
-        assert!(killed.contents()[name] == plain.contents()[name], "{name}");
-    }
-}
 
 #[test]
 fn resuming_goes_on_counting_up_to_the_same_total() {

@@ -145,7 +145,8 @@ impl Gemm {
         let ([rows, columns, depth], tile) =
             ([left.outer.len(), right.outer.len(), left.depth.len()], self.tile_columns);
         // A transposed left factor has a cache line, often in the same set, for each step of the depth.
-        let packs_left = self.may_pack_left && left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
+        let packs_left =
+            self.may_pack_left && left.outer.step == Some(1) && left.depth.step != Some(1) && columns > tile;
         // Packing waits on memory unless the next group is fetched early, which needs room.
         // One row of tiles reads a packed factor only once, so a small one needs no room and no second fetch.
         // Nor does any beside the lowest tiles, which have no arithmetic to hide that fetch behind.
@@ -253,12 +254,20 @@ mod tests {
         for (tile_columns, packed_values) in
             [(8, 16 << 10), (16, 32 << 10), (16, 64 << 10), (64, 16 << 10), (64, 512 << 10)]
         {
-            let gemm = Gemm { packed_values, tile_columns, partials: None, skips_zeros: false, in_pairs: false, may_pack_left: true };
+            let gemm = Gemm {
+                packed_values,
+                tile_columns,
+                partials: None,
+                skips_zeros: false,
+                in_pairs: false,
+                may_pack_left: true,
+            };
             for (rows, columns, depth) in
                 sizes.into_iter().flat_map(|m| sizes.into_iter().flat_map(move |n| sizes.map(|k| (m, n, k))))
             {
                 for case in 0..96 {
-                    let gemm = Gemm { partials: (case & 4 != 0).then_some(DType::F16), may_pack_left: case < 48, ..gemm };
+                    let gemm =
+                        Gemm { partials: (case & 4 != 0).then_some(DType::F16), may_pack_left: case < 48, ..gemm };
                     let steps = |bit: usize| if case >> bit & 1 == 0 { [1, 9] } else { [9, 1] };
                     let ending = [Ending::InRegisters, Ending::InStrips, Ending::Crosswise][case / 16 % 3];
                     let (left, right) = (factor(rows, depth, steps(0)), factor(columns, depth, steps(1)));

@@ -68,12 +68,13 @@ pub struct Export<'a> {
     graph: &'a Graph,
     weights: Vec<(String, Tensor)>,
     data_file: Option<PathBuf>,
+    metadata: Vec<(String, String)>,
 }
 
 impl<'a> Export<'a> {
     /// An export of `graph`, with the first values of its weights and buffers.
     pub fn new(graph: &'a Graph) -> Self {
-        Self { graph, weights: Vec::new(), data_file: None }
+        Self { graph, weights: Vec::new(), data_file: None, metadata: Vec::new() }
     }
 
     /// Replaces the weights and buffers so named.
@@ -88,6 +89,12 @@ impl<'a> Export<'a> {
         Self { data_file: file.map(Into::into), ..self }
     }
 
+    /// Adds an entry to the model's `metadata_props`.
+    pub fn metadata(mut self, key: &str, value: &str) -> Self {
+        self.metadata.push((key.into(), value.into()));
+        self
+    }
+
     /// The version of the standard operator set that the file uses.
     pub fn opset(&self) -> i64 {
         encode::OPSET
@@ -96,7 +103,8 @@ impl<'a> Export<'a> {
     /// Writes the file, whole or not at all. A model too large for one keeps its tensors in a new `.data` file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), OnnxError> {
         let path = path.as_ref();
-        let model = self.model().map_err(|problem| OnnxError::saving(path, problem))?;
+        let mut model = self.model().map_err(|problem| OnnxError::saving(path, problem))?;
+        self.metadata.iter().for_each(|(key, value)| model.set_metadata(key, value));
         save::write_to(model, path, self.data_file.as_deref())
     }
 

@@ -128,7 +128,7 @@ fn validation_weighs_each_held_back_row_alike() {
     let training = training(model(Dim::Any, &[1.0, -1.0], PLAIN), vector(&[0_u8; 7])).optimizer(Sgd::new(0.0));
     let mut trainer = training.batch_size(3).hold_back(0.7).prepare().unwrap();
     let epoch = trainer.run(Length::Epochs(1), |_| ControlFlow::Continue(())).unwrap().unwrap();
-    let kept = trainer.data().get("x").unwrap().values::<f32>().unwrap();
+    let kept = trainer.data().get("x").unwrap().in_memory().unwrap().values::<f32>().unwrap();
     let held: Vec<_> = X.into_iter().filter(|x| !kept.contains(x)).map(f64::from).collect();
     let loss = held.iter().map(|x| (-2.0 * x).exp().ln_1p()).sum::<f64>() / 5.0;
     let accuracy = held.iter().filter(|&&x| x > 0.0).count() as f64 / 5.0;

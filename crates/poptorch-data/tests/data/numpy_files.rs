@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use poptorch_data::{Contents, DataError, read_tensors, write_npy, write_npz};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
-fn fixture(name: &str) -> PathBuf {
+pub(crate) fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-fn counting(dtype: DType) -> Tensor {
+pub(crate) fn counting(dtype: DType) -> Tensor {
     Tensor::new([2, 3, 4], &(0..24).collect::<Vec<i64>>()).unwrap().cast(dtype).unwrap()
 }
 
@@ -31,7 +31,7 @@ fn npy_with_shape(shape: &str) -> Vec<u8> {
     [b"\x93NUMPY\x01\x00", &(text.len() as u16).to_le_bytes()[..], text.as_bytes()].concat()
 }
 
-fn zip_of(name: &str, bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn zip_of(name: &str, bytes: &[u8]) -> Vec<u8> {
     let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
     archive.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
     archive.write_all(bytes).unwrap();
@@ -75,7 +75,7 @@ fn unreadable_files_are_named_with_a_cure() {
         ("dates.npy", "dates or durations"),
         ("structured.npy", "a structured array, which a tensor cannot; save each field"),
         ("absent.npy", "no such file; check the path"),
-        ("make.py", "not a NumPy .npy or .npz file; save the data with"),
+        ("make.py", "not one that is read here; save arrays with"),
         (".", "names a folder"),
     ] {
         let message = read_tensors(fixture(name)).unwrap_err().to_string();
@@ -101,7 +101,7 @@ fn headers_are_not_trusted() {
         ("long header", [b"\x93NUMPY\x02\x00\xff\xff\xff\xff", &[b' '; 70_000][..]].concat(), "too long"),
         ("future version", b"\x93NUMPY\x04\x00".to_vec(), "format version"),
         ("lying zip", lying_zip, "array `x`: it is damaged or cut short (it claims more bytes"),
-        ("checkpoint", zip_of("model/data.pkl", b"\x80\x02"), "not a NumPy"),
+        ("checkpoint", zip_of("model/data.pkl", b"\x80\x02"), "not NumPy's"),
     ] {
         let message = read_bytes(&bytes).unwrap_err().to_string();
         assert!(message.contains("-data.bin") && message.contains(expected), "{case}: {message}");

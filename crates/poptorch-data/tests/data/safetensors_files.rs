@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use poptorch_data::{read_safetensors, write_safetensors};
+use poptorch_data::{read_safetensors, read_weights, write_safetensors};
 use poptorch_tensor::{DType, Tensor, TensorType};
 use safetensors::SafeTensors;
 
@@ -74,5 +74,40 @@ fn a_name_that_the_format_cannot_hold_writes_nothing() {
         let error = write_safetensors(folder.path().join("w"), names.map(|name| (name, &tensor))).unwrap_err();
         assert!(error.to_string().contains(expected), "{error}");
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn shards_are_read_through_their_index_or_their_folder() {
+    let (folder, [a, b]) = (tempfile::tempdir().unwrap(), [1.0, 2.0].map(|value| Tensor::scalar(DType::BF16, value)));
+    write_safetensors(folder.path().join("1.safetensors"), [("a", &a)]).unwrap();
+    write_safetensors(folder.path().join("2.safetensors"), [("b", &b)]).unwrap();
+    let index = folder.path().join("model.safetensors.index.json");
+    let list =
+        |second: &str| fs::write(&index, format!(r#"{{"weight_map": {{"a": "1.safetensors", {second}}}}}"#)).unwrap();
+    list(r#""b": "2.safetensors""#);
+    for path in [&index, folder.path()] {
+        assert_eq!(read_safetensors(path).unwrap(), [("a".into(), a.clone()), ("b".into(), b.clone())]);
+    }
+    for (second, expected) in [
+        (r#""b": "3.safetensors""#, "3.safetensors`: there is no such file"),
+        (r#""b": "1.safetensors""#, "on where `b` is"),
+        (r#""b": "../2.safetensors""#, "the shard of `b` is not beside it"),
+    ] {
+        list(second);
+        let error = read_safetensors(&index).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn wrappers_prefixes_go_and_tied_names_come_back() {
+    let header = r#"{"__metadata__":{"format":"pt","module._orig_mod.head":"module._orig_mod.embed"},
+        "module._orig_mod.embed":{"dtype":"U8","shape":[],"data_offsets":[0,1]}}"#;
+    let path = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&path, file(header, &[7])).unwrap();
+    for wanted in [&["embed", "head"][..], &["head"], &["embed"], &["_orig_mod.embed"], &["module._orig_mod.embed"]] {
+        let expected: Vec<_> = wanted.iter().map(|&name| (name.into(), Tensor::scalar(DType::U8, 7.0))).collect();
+        assert_eq!(read_weights(&path, |name| wanted.contains(&name)).unwrap(), expected);
     }
 }

@@ -95,14 +95,14 @@ fn inference_needs_no_labels_and_ignores_them() {
 }
 
 #[test]
-fn many_threads_infer_at_once_while_programs_come_and_go() {
+fn eight_threads_infer_at_once_while_programs_come_and_go() {
     let model = Classifier::convolutional(8, 16);
     let batches: Vec<_> = [24, 24, 1, 9].into_iter().zip(0..).map(|(rows, seed)| model.batch(rows, seed)).collect();
     let alone = model.session(Options::default().with_threads(1));
     let expected: Vec<_> = batches.iter().map(|batch| alone.infer(&io(batch)).unwrap()).collect();
     let session = model.session(Options::default().with_threads(2).with_max_cached_programs(2));
     thread::scope(|scope| {
-        for caller in 0..4 {
+        for caller in 0..8 {
             let (session, batches, expected) = (&session, &batches, &expected);
             scope.spawn(move || {
                 for at in (caller..caller + 12).map(|turn| turn % batches.len()) {

@@ -1,6 +1,6 @@
 //! Splitting and batching lose no row, and keep each with its label.
 
-use poptorch_data::{DataError, Dataset, Order};
+use poptorch_data::{Batch, DataError, Dataset, Order};
 use poptorch_tensor::{DType, Tensor, TensorType};
 
 /// Row `i` has the features `[i, -i]` and the label `i`.
@@ -11,7 +11,8 @@ fn numbered(rows: usize) -> Dataset {
         .unwrap()
 }
 
-fn labels(dataset: Dataset) -> Vec<i64> {
+fn labels(batch: Result<Batch, DataError>) -> Vec<i64> {
+    let dataset = batch.unwrap();
     let labels = dataset.get("y").unwrap().values::<i64>().unwrap().to_vec();
     let features: Vec<_> = labels.iter().flat_map(|&i| [i as f32, -i as f32]).collect();
     assert_eq!(dataset.get("x").unwrap().values::<f32>().unwrap(), features);
@@ -73,7 +74,8 @@ fn a_shuffle_depends_only_on_seed_and_epoch() {
 #[test]
 fn a_split_is_a_seeded_partition() {
     let dataset = numbered(50);
-    let split = |seed| dataset.split(0.2, seed).map(|(kept, held)| (labels(kept), labels(held))).unwrap();
+    let all = |part: Dataset| labels(part.select(&part.row_numbers(Order::Sequential)));
+    let split = |seed| dataset.split(0.2, seed).map(|(kept, held)| (all(kept), all(held))).unwrap();
     let (kept, held) = split(1);
     assert_eq!((kept.len(), held.len()), (40, 10));
     assert!(kept.is_sorted() && held.is_sorted());

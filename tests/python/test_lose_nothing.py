@@ -1,0 +1,168 @@
+"""Runs that are killed, stopped or short of room, files that are damaged, and models past the limits."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+
+import damaged_files
+import numpy as np
+import onnx
+import pytest
+import samples
+from onnx import TensorProto, helper
+
+TRAIN = (
+    "train model.onnx --input x.npy --labels y.npy --batch-size 4 --accumulate 2 --validate 0.1 --save out.onnx "
+    "--log log.jsonl --warmup 20 --schedule step --step-size 50 --gamma 0.95 "
+    "--option automaticLossScalingSettings.enabled=true"
+)
+FOR_EVER = "--steps 1000000000"
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts training in a folder of the test's, under a shell's `limits`."""
+
+    def in_folder(name, flags, limits=""):
+        if not (folder := tmp_path / name).exists():
+            folder.mkdir()
+            (folder / "model.onnx").write_bytes(samples.network())
+            np.save(folder / "x.npy", samples.X.reshape(-1, 1, 4, 4))
+            np.save(folder / "y.npy", samples.LABELS)
+        command = ["sh", "-c", f'{limits}\nexec "$@"', "sh", os.path.abspath(os.environ["POPTORCH_BIN"])]
+        words = [*command, *TRAIN.split(), *flags.split()]
+        return subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+    return in_folder
+
+
+def finish(run, status=0):
+    messages = run.communicate(timeout=120)[1]
+    assert run.returncode == status, messages
+    return messages
+
+
+def logged_steps(folder):
+    def lines(path):
+        try:
+            return path.read_bytes().count(b"\n")
+        except FileNotFoundError:
+            return 0
+
+    return max(map(lines, folder.glob("log.jsonl*")), default=0)
+
+
+def wait_for_step(run, folder, step):
+    while logged_steps(folder) < step:
+        assert run.poll() is None, run.stderr.read()
+        time.sleep(0.002)
+
+
+def assert_ends_as_if_never_stopped(start, tmp_path, flags):
+    steps = f"--steps {logged_steps(tmp_path / 'stopped') + 7}"
+    finish(start("stopped", f"{flags} {steps}"))
+    finish(start("plain", steps))
+    for name in ["out.onnx", "log.jsonl"]:
+        assert (tmp_path / "stopped" / name).read_bytes() == (tmp_path / "plain" / name).read_bytes(), name
+
+
+def test_a_run_that_is_killed_at_fifty_random_moments_ends_with_the_same_bits(start, tmp_path):
+    dice, flags = random.Random(0), "--checkpoint c --checkpoint-every 2 --resume"
+    for kill in range(50):
+        run = start("stopped", f"{flags} {FOR_EVER}")
+        # Every other kill finds it still starting or resuming.
+        if kill % 2:
+            wait_for_step(run, tmp_path / "stopped", logged_steps(tmp_path / "stopped") + 4)
+        time.sleep(dice.uniform(0, 0.005 if kill % 2 else 0.06))
+        run.kill()
+        finish(run, -signal.SIGKILL)
+    assert logged_steps(tmp_path / "stopped") >= 100
+    assert_ends_as_if_never_stopped(start, tmp_path, flags)
+
+
+@pytest.mark.parametrize(
+    ("sent", "flags", "file"),
+    [
+        (signal.SIGINT, "--checkpoint c --checkpoint-every 1000000000", "c"),
+        (signal.SIGTERM, "", "out.onnx.checkpoint"),
+    ],
+)
+def test_a_signal_saves_the_last_step_and_stops(start, tmp_path, sent, flags, file):
+    run = start("stopped", f"{flags} {FOR_EVER}")
+    wait_for_step(run, tmp_path / "stopped", 5)
+    # `timeout` sends it twice.
+    run.send_signal(sent)
+    run.send_signal(sent)
+    messages = finish(run, 128 + sent)
+    assert f"stopped after step {logged_steps(tmp_path / 'stopped')} of" in messages and f"`{file}`" in messages
+    assert not (tmp_path / "stopped/out.onnx").exists() and (tmp_path / "stopped" / file).exists()
+    assert_ends_as_if_never_stopped(start, tmp_path, f"--checkpoint {file} --resume")
+    assert not (tmp_path / "plain/out.onnx.checkpoint").exists()
+
+
+def test_a_checkpoint_that_finds_no_room_leaves_the_last_one_whole(start, tmp_path):
+    finish(start("stopped", "--checkpoint c --steps 3"))
+    before, names = (tmp_path / "stopped/c").read_bytes(), set(os.listdir(tmp_path / "stopped"))
+    messages = finish(start("stopped", "--checkpoint c --resume --steps 6", "trap '' XFSZ; ulimit -f 2"), 1)
+    assert "cannot write `c`" in messages and "free some space" in messages
+    assert (tmp_path / "stopped/c").read_bytes() == before
+    assert set(os.listdir(tmp_path / "stopped")) == names | {"log.jsonl.partial"}
+    assert_ends_as_if_never_stopped(start, tmp_path, "--checkpoint c --resume")
+
+
+def test_damaged_files_give_a_result_or_a_message(tmp_path):
+    endings, failures = damaged_files.campaign(160, 0, [], tmp_path)
+    assert not failures
+    assert {kind for kind, status in endings if status == 1} >= {"model", "array", "checkpoint", "weights"}
+
+
+def model_of(nodes, shape=(2,), initializers=()):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
+    graph = helper.make_graph(nodes, "g", [x], [y], initializers)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
+
+
+def field(tag, contents):
+    length, rest = bytearray(), len(contents)
+    while rest >= 0x80:
+        length.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    return bytes([tag << 3 | 2, *length, rest]) + contents
+
+
+def nested(depth):
+    graph = b""
+    for _ in range(depth):
+        graph = field(1, field(5, field(6, graph)))
+    return field(7, graph)
+
+
+RELU = [helper.make_node("Relu", ["x"], ["y"])]
+PAST_THE_LIMITS = {
+    "a cycle": (
+        lambda: model_of([helper.make_node("Add", ["x", "y"], ["a"]), helper.make_node("Relu", ["a"], ["y"])]),
+        "cycle",
+    ),
+    "rank": (lambda: model_of(RELU, [1] * 65), "65 axes, and the limit is 64"),
+    "overflow": (lambda: model_of(RELU, [1 << 40] * 2), "does not fit in memory"),
+    "size": (
+        lambda: model_of(
+            [helper.make_node("ConstantOfShape", ["n"], ["y"])],
+            initializers=[onnx.numpy_helper.from_array(np.array([1 << 20, 1 << 20]), "n")],
+        ),
+        "memory",
+    ),
+    "nodes": (lambda: model_of(RELU) + field(7, field(1, b"") * 1_000_000), "over 1000000 nodes"),
+    "structure": (lambda: model_of(RELU) + field(7, field(1, field(5, b"") * 30_000_000)), "bytes of structure"),
+    "nesting": (lambda: model_of(RELU) + nested(2000), "levels of nested messages"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_THE_LIMITS)
+def test_a_model_past_a_limit_is_refused(tmp_path, case):
+    make, expected = PAST_THE_LIMITS[case]
+    (tmp_path / "model.onnx").write_bytes(make())
+    status, messages = damaged_files.run("bench model.onnx", tmp_path)
+    assert status == 1 and expected in messages, messages
