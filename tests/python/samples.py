@@ -76,7 +76,7 @@ def node_models():
     """The `onnx` package's node cases. Their integers are built in, as shapes often come from those."""
     import node_cases
 
-    for case in node_cases.collect():
+    for case in node_cases.plain_cases():
         graph = case.model.graph
         integers = {name: value for name, value in case.inputs.items() if value.dtype.kind in "ib"}
         graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in integers.items())
