@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum};
 use poptorch_compiler::{Adam, AdamW, Lamb, Optimizer, RmsProp, Sgd};
 use poptorch_train::{Length, Schedule};
 
+use crate::args::values::{not_negative, positive, two_numbers, up_to_one};
 use crate::args::wrong_call;
 
 #[derive(Args)]
@@ -210,21 +211,4 @@ fn check_applies<T: ValueEnum + PartialEq>(chooser: &str, chosen: T, flags: &[Fl
     let spell = |choice: &T| choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
     let (chosen, choices) = (spell(&chosen), choices.iter().map(spell).collect::<Vec<_>>().join("|"));
     Err(wrong_call(format!("{flag} does not apply to {chosen}; leave it out, or use {chooser} {choices}")))
-}
-
-fn not_negative(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|value| (0.0..=f32::MAX.into()).contains(value)).ok_or("give a number, 0 or more")
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    not_negative(text).ok().filter(|&value| value > 0.0).ok_or("give a number above 0")
-}
-
-fn up_to_one(text: &str) -> Result<f64, &'static str> {
-    positive(text).ok().filter(|&value| value <= 1.0).ok_or("give a number above 0, up to 1")
-}
-
-fn two_numbers(text: &str) -> Result<(f64, f64), &'static str> {
-    let parse = |(first, second): (&str, &str)| first.trim().parse().ok().zip(second.trim().parse().ok());
-    text.split_once(',').and_then(parse).ok_or("give two numbers, as in 0.9,0.999")
 }

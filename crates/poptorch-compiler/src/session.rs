@@ -278,13 +278,10 @@ impl Session {
     /// The program for inference or evaluation. No lock is held while it compiles, so other threads' steps go on.
     pub(crate) fn reading_program(&self, mode: Mode, io: &StepIo, share: Share) -> Result<Ready, Error> {
         let task = self.task(mode).ok_or(Error::NoLoss)?;
-        let (types, batching) = match share {
-            Share::WholeStep => match cached(&self.programs, task, io)? {
-                Some(program) => return Ok(program.into()),
-                None => (task.input_types(io)?, task.batching),
-            },
-            Share::MicroBatch { replica } => (task.step_types_like(io)?, task.batching.alone_on(replica)),
-        };
+        if let Some(program) = share.cached(&self.programs, task, io)? {
+            return Ok(program.into());
+        }
+        let (types, batching) = share.of(task, io)?;
         let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
         let finder = Finder { task, paths, device, options, randomness, batching: &batching };
         let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
@@ -298,13 +295,10 @@ impl Session {
     pub(crate) fn training_program(&mut self, mode: Mode, io: &StepIo, share: Share) -> Result<Ready, Error> {
         let task = if mode == Mode::Training { &self.training } else { &self.training_with_outputs };
         let task = task.as_ref().ok_or(Error::NoOptimizer)?;
-        let (types, batching) = match share {
-            Share::WholeStep => match cached(&self.programs, task, io)? {
-                Some(program) => return Ok(program.into()),
-                None => (task.input_types(io)?, task.batching),
-            },
-            Share::MicroBatch { replica } => (task.step_types_like(io)?, task.batching.alone_on(replica)),
-        };
+        if let Some(program) = share.cached(&self.programs, task, io)? {
+            return Ok(program.into());
+        }
+        let (types, batching) = share.of(task, io)?;
         let Self { ref paths, ref device, ref options, ref randomness, .. } = *self;
         let finder = Finder { task, paths, device, options, randomness, batching: &batching };
         let sources = Sources { finder, programs: &self.programs, compilations: &self.compilations };
@@ -329,11 +323,22 @@ pub(crate) enum Share {
     MicroBatch { replica: usize },
 }
 
-/// The cached program for `task` on `io`, if its shapes follow from those of the inputs. It allocates nothing.
-#[inline]
-fn cached(programs: &Cache<Compiled>, task: &Task, io: &StepIo) -> Result<Option<Arc<Compiled>>, Error> {
-    task.check_names(io)?;
-    Ok(programs.get(|program| program.mode == task.mode && task.has_types(io, &program.input_types)))
+impl Share {
+    /// The cached program for `task` on `io`, if its shapes follow from those of the inputs. It allocates nothing.
+    #[inline]
+    fn cached(&self, programs: &Cache<Compiled>, task: &Task, io: &StepIo) -> Result<Option<Arc<Compiled>>, Error> {
+        let Self::WholeStep = self else { return Ok(None) };
+        task.check_names(io)?;
+        Ok(programs.get(|program| program.mode == task.mode && task.has_types(io, &program.input_types)))
+    }
+
+    /// The types of a whole step's inputs, and how this share of them is batched.
+    fn of(&self, task: &Task, io: &StepIo) -> Result<(Vec<TensorType>, Batching), Error> {
+        Ok(match *self {
+            Self::WholeStep => (task.input_types(io)?, task.batching),
+            Self::MicroBatch { replica } => (task.step_types_like(io)?, task.batching.alone_on(replica)),
+        })
+    }
 }
 
 /// Where programs come from.

@@ -56,7 +56,7 @@ impl Rows {
     }
 
     /// The type of a batch of so many `rows`. That of a scalar is its own.
-    pub fn batch_type(&self, rows: usize) -> TensorType {
+    pub(crate) fn batch_type(&self, rows: usize) -> TensorType {
         let sizes = self.shape().iter().enumerate().map(|(axis, &size)| if axis == 0 { rows } else { size });
         TensorType::new(self.dtype(), sizes.collect::<Shape>())
     }

@@ -59,7 +59,7 @@ fn compare([whole, part]: [&Step; 2], sessions: &[Session; 2], draw: u64) -> Res
     if whole.trains() {
         found[0] = vec![found[0].iter().sum::<f64>() / count as f64];
     }
-    let is_narrow = sessions[0].weights().iter().any(|(_, value)| matches!(value.dtype(), DType::F16 | DType::BF16));
+    let is_narrow = sessions[0].weights().iter().any(|(_, value)| value.dtype().is_half());
     let tolerance = if is_narrow { 2e-2 } else { 1e-4 };
     let mut agree = true;
     for (found, expected) in found.iter().zip(&expected) {

@@ -108,6 +108,38 @@ impl Composer<'_> {
         self.constant(Tensor::scalar(dtype, value))
     }
 
+    /// `x` times a number.
+    pub fn times(&mut self, x: TensorId, factor: f64) -> Result<TensorId, GraphError> {
+        if factor == 1.0 {
+            return Ok(x);
+        }
+        let factor = self.number(factor, x);
+        self.mul(x, factor)
+    }
+
+    /// `x` in `dtype`, with a cast only if it has another.
+    pub fn in_type(&mut self, x: TensorId, dtype: DType) -> Result<TensorId, GraphError> {
+        if self.dtype(x) == dtype { Ok(x) } else { self.cast(x, dtype) }
+    }
+
+    /// `x` in the element type of `like`.
+    pub fn in_type_of(&mut self, x: TensorId, like: TensorId) -> Result<TensorId, GraphError> {
+        if self.dtype(x) == self.dtype(like) { Ok(x) } else { self.cast_like(x, like) }
+    }
+
+    /// `x` in `f32`, if it is a 16-bit float.
+    pub fn widened(&mut self, x: TensorId) -> Result<TensorId, GraphError> {
+        if self.dtype(x).is_half() { self.cast(x, DType::F32) } else { Ok(x) }
+    }
+
+    /// As [`widened`](Self::widened), for an op that takes only floats.
+    pub fn widened_float(&mut self, x: TensorId) -> Result<TensorId, GraphError> {
+        match self.dtype(x) {
+            dtype if dtype.is_float() => self.widened(x),
+            dtype => Err(self.refuse(format!("it takes floats, but was given {dtype}; cast them"))),
+        }
+    }
+
     /// `x` under another shape, in which a 0 is a size like any other.
     pub fn reshaped(&mut self, x: TensorId, dims: &[usize]) -> Result<TensorId, GraphError> {
         if *self.dims(x) == *dims {

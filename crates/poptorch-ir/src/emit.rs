@@ -89,6 +89,10 @@ impl<'a> Emitter<'a> {
         Ok(self.primitive(primitive, inputs)?[0])
     }
 
+    pub(crate) fn cast(&mut self, x: TensorId, dtype: DType) -> Emitted {
+        if self.dtype(x) == dtype { Ok(x) } else { self.map([x], |[x]| x.cast(dtype)) }
+    }
+
     pub(crate) fn reshape(&mut self, x: TensorId, shape: &[usize]) -> Emitted {
         if *self.ty(x).shape == *shape { Ok(x) } else { self.single(View::Reshape(shape.into()), &[x]) }
     }

@@ -196,6 +196,9 @@ pub struct State {
     pub initial: Option<Tensor>,
 }
 
+const ACCUMULATOR: &str = "Accum___";
+const PART: &str = "___part";
+
 impl State {
     /// State that starts as `value`.
     pub fn new(name: impl Into<String>, role: Role, value: Tensor) -> Self {
@@ -205,6 +208,18 @@ impl State {
     /// State that starts as zeros, which take no memory until they are needed.
     pub fn zeros(name: impl Into<String>, role: Role, ty: TensorType) -> Self {
         Self { name: name.into(), role, ty, initial: None }
+    }
+
+    /// Where the gradients of `weight` add up between updates. One that several IPUs use has a `part` on each, from 0.
+    pub fn accumulator(weight: &str, part: usize, ty: TensorType) -> Self {
+        let suffix = if part == 0 { String::new() } else { format!("{PART}{part}") };
+        Self::zeros(format!("{ACCUMULATOR}{weight}{suffix}"), Role::Optimizer, ty)
+    }
+
+    /// The name of the weight whose [accumulator](Self::accumulator) this is, if it is one.
+    pub fn accumulated_weight(&self) -> Option<&str> {
+        let weight = self.name.strip_prefix(ACCUMULATOR).filter(|_| self.role == Role::Optimizer)?;
+        Some(weight.rsplit_once(PART).map_or(weight, |(weight, _)| weight))
     }
 
     /// Its first value.

@@ -149,7 +149,9 @@ impl<'a> Importer<'a> {
     }
 
     pub(crate) fn value(&self, name: &str, reader: &str) -> Result<TensorId> {
-        let undefined = || ModelProblem::invalid(format!("{reader} reads `{name}`, which nothing defines, or only a cycle of nodes"));
+        let undefined = || {
+            ModelProblem::invalid(format!("{reader} reads `{name}`, which nothing defines, or only a cycle of nodes"))
+        };
         self.values.get(name).or_else(|| self.outer.get(name)).copied().ok_or_else(undefined)
     }
 

@@ -16,7 +16,6 @@ use crate::external::EXTERNAL;
 use crate::lossless::Lossless;
 use crate::proto::{GraphProto, ModelProto, TensorProto, entry};
 use crate::stored::little_endian;
-use crate::widen::is_narrow;
 
 /// The largest message that other protobuf readers accept.
 const PROTOBUF_LIMIT: usize = i32::MAX as usize;
@@ -72,7 +71,7 @@ fn replace_weights<'a>(graph: &mut GraphProto, weights: impl IntoIterator<Item =
     for (name, value) in weights {
         let old = by_name.get_mut(name).ok_or_else(|| ModelProblem::UnknownWeight { name: name.into() })?;
         let expected = old.ty()?;
-        if is_narrow(expected.dtype) && value.dtype() == DType::F32 && expected.shape == *value.shape() {
+        if expected.dtype.is_half() && value.dtype() == DType::F32 && expected.shape == *value.shape() {
             let rounded = value.cast(expected.dtype)?;
             let is_finite = |number: Scalar| number.to_f64().is_finite();
             if value.scalars().zip(rounded.scalars()).any(|(wide, narrow)| is_finite(wide) && !is_finite(narrow)) {

@@ -10,10 +10,6 @@ use crate::tensor::{ELEMENT_TYPES, element_type};
 /// The attributes that hold the code of an element type.
 const TYPE_ATTRIBUTES: &[&str] = &["to", "dtype", "output_dtype", "stash_type", "softmax_precision", "precision"];
 
-pub(crate) fn is_narrow(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
-}
-
 pub(crate) fn widen(model: &mut ModelProto) -> Result<()> {
     in_graph(model.main_mut());
     model.functions.iter_mut().for_each(|function| in_nodes(&mut function.node));
@@ -29,7 +25,7 @@ pub(crate) fn widen(model: &mut ModelProto) -> Result<()> {
 
 /// The code of `f32`, if `code` is that of a narrower float.
 fn wider(code: i64) -> Option<i32> {
-    element_type(code, "").ok().filter(|&dtype| is_narrow(dtype))?;
+    element_type(code, "").ok().filter(|&dtype| dtype.is_half())?;
     ELEMENT_TYPES.iter().find(|(_, dtype)| *dtype == DType::F32).map(|&(code, _)| code)
 }
 

@@ -8,7 +8,6 @@ use poptorch_tensor::{DType, TensorType};
 use crate::PassError;
 use crate::autodiff::terms;
 
-const ACCUMULATOR: &str = "Accum___";
 /// The number of micro-batches that a running mean holds.
 const COUNT: &str = "AccumCount___";
 
@@ -30,7 +29,7 @@ impl Accumulation {
 
     /// Whether `state` is an accumulator. Every update leaves those at zero, and zeroing them discards what they hold.
     pub fn owns(state: &State) -> bool {
-        state.role == Role::Optimizer && (state.name.starts_with(ACCUMULATOR) || state.name == COUNT)
+        state.accumulated_weight().is_some() || (state.role == Role::Optimizer && state.name == COUNT)
     }
 
     /// Adds each of `gradients` to its weight's accumulator, by a map that can become an epilogue. Returns the graph of
@@ -55,9 +54,7 @@ impl Accumulation {
 
             let mut sums = Vec::new();
             for (number, gradient) in parts_by_ipu(micro_batch.graph(), gradient).into_iter().enumerate() {
-                let suffix = if number == 0 { String::new() } else { format!("___part{number}") };
-                let name = format!("{ACCUMULATOR}{}{suffix}", weight.name);
-                let accumulator = State::zeros(name, Role::Optimizer, ty.clone());
+                let accumulator = State::accumulator(&weight.name, number, ty.clone());
                 let state = micro_batch.state(accumulator.clone())?;
                 let (operands, next) = match share {
                     Some(share) => {

@@ -19,7 +19,7 @@ pub(crate) fn widen(graph: &Graph) -> Result<Graph, GraphError> {
             continue;
         };
         let sources: Vec<_> = node.inputs().iter().map(|&input| narrow_source(graph, input)).collect();
-        let is_affected = sources.iter().any(Option::is_some) || expr.nodes().iter().any(|&(_, ty)| is_narrow(ty));
+        let is_affected = sources.iter().any(Option::is_some) || expr.nodes().iter().any(|&(_, ty)| ty.is_half());
         let Some(values) = is_affected.then(|| widened_outputs(expr)).flatten() else {
             rewriter.copy(id);
             continue;
@@ -37,18 +37,14 @@ pub(crate) fn widen(graph: &Graph) -> Result<Graph, GraphError> {
 }
 
 pub(crate) fn has_narrow_floats(graph: &Graph) -> bool {
-    graph.nodes().flat_map(|(_, node)| node.outputs()).any(|&tensor| is_narrow(ty(graph, tensor).dtype))
-}
-
-fn is_narrow(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
+    graph.nodes().flat_map(|(_, node)| node.outputs()).any(|&tensor| ty(graph, tensor).dtype.is_half())
 }
 
 /// The 16-bit tensor of which `tensor` is a widened copy, or a view of one.
 pub(crate) fn narrow_source(graph: &Graph, tensor: TensorId) -> Option<TensorId> {
     let (Primitive::Map(map), &[source]) = made_by(graph, storage(graph, tensor))? else { return None };
     let widens =
-        matches!(*map.expr.nodes(), [(ExprNode::Arg(0), from), (ExprNode::Cast(0), DType::F32)] if is_narrow(from));
+        matches!(*map.expr.nodes(), [(ExprNode::Arg(0), from), (ExprNode::Cast(0), DType::F32)] if from.is_half());
     (widens && map.expr.outputs() == [1]).then_some(source)
 }
 
@@ -73,7 +69,7 @@ fn add_widened(
         Primitive::Reduce(reduce) => {
             let wide = Reduce::new(reduce.reduction, &reduce.axes, flatten(std::slice::from_ref(&outputs[0].wide))?);
             let totals = builder.primitive(wide.into(), inputs)?;
-            match reduce.expr.output_types().find(|&dtype| is_narrow(dtype)) {
+            match reduce.expr.output_types().find(|&dtype| dtype.is_half()) {
                 Some(narrow) => builder.map(&totals, &[Term::arg(0).cast(narrow)]),
                 None => Ok(totals),
             }
@@ -101,11 +97,11 @@ pub(crate) struct Value {
 pub(crate) fn widened_outputs(expr: &Expr) -> Option<Vec<Value>> {
     let mut values = Vec::<Value>::new();
     for &(node, dtype) in expr.nodes() {
-        let working = if is_narrow(dtype) { DType::F32 } else { dtype };
+        let working = if dtype.is_half() { DType::F32 } else { dtype };
         let converted =
             |from: Term, unrounded| Value { wide: from.cast(dtype).cast(working), stored: from.cast(dtype), unrounded };
         let computed =
-            |wide: Term| Value { stored: wide.cast(dtype), unrounded: is_narrow(dtype).then(|| wide.clone()), wide };
+            |wide: Term| Value { stored: wide.cast(dtype), unrounded: dtype.is_half().then(|| wide.clone()), wide };
         let wide = |operand: usize| &values[operand].wide;
         values.push(match node {
             // The cast widens an operand that has taken the place of its widened copy.
@@ -117,13 +113,13 @@ pub(crate) fn widened_outputs(expr: &Expr) -> Option<Vec<Value>> {
             ExprNode::Cast(x) => {
                 // An integer reaches the vector path by way of `f32`; an `f64` must not be rounded twice.
                 let from = if expr.nodes()[x].1 == DType::F64 { wide(x).clone() } else { wide(x).cast(working) };
-                converted(from.clone(), is_narrow(dtype).then_some(from))
+                converted(from.clone(), dtype.is_half().then_some(from))
             }
             ExprNode::Unary(op, x) => computed(wide(x).unary(op)),
             ExprNode::Binary(op, a, b) => computed(wide(a).binary(op, wide(b))),
             ExprNode::Select(condition, a, b) => {
                 let exact = |at: usize| values[at].unrounded.as_ref().unwrap_or(wide(at)).cast(working);
-                let unrounded = is_narrow(dtype).then(|| wide(condition).select(exact(a), exact(b)));
+                let unrounded = dtype.is_half().then(|| wide(condition).select(exact(a), exact(b)));
                 let wide = wide(condition).select(wide(a), wide(b));
                 Value { stored: unrounded.as_ref().unwrap_or(&wide).cast(dtype), unrounded, wide }
             }

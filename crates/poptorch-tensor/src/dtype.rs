@@ -55,6 +55,11 @@ macro_rules! element_types {
                 matches!(self, $(Self::$Float)|*)
             }
 
+            /// Whether this is one of the 16-bit floating-point types.
+            pub const fn is_half(self) -> bool {
+                matches!(self, Self::F16 | Self::BF16)
+            }
+
             /// Whether this is a signed or unsigned integer type.
             pub const fn is_integer(self) -> bool {
                 matches!(self, $(Self::$Int)|*)

@@ -3,6 +3,8 @@
 use clap::{Args, ValueEnum};
 use poptorch_data::{DataError, Decimal, FileProblem, Header, TableHints, TableProblem};
 
+use crate::args::values::{finite, positive, share};
+
 #[derive(Args)]
 #[command(next_help_heading = "Preparing data")]
 pub(crate) struct DataArgs {
@@ -100,16 +102,4 @@ pub(crate) fn advice(error: &anyhow::Error) -> &'static str {
         },
         _ => "",
     }
-}
-
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.trim().parse().ok().filter(|value: &f64| value.is_finite()).ok_or("give a number")
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    finite(text).ok().filter(|&value| value > 0.0).ok_or("give a number above 0")
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    finite(text).ok().filter(|value| (0.1..=1.0).contains(value)).ok_or("give a number from 0.1 to 1")
 }

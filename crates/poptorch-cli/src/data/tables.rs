@@ -81,6 +81,5 @@ pub(super) fn features(
 
 /// 16-bit floats are rounded only after any scaling.
 pub(super) fn numbers(table: &Table, columns: &[usize], input: &Input) -> Result<Rows> {
-    let is_half = matches!(input.dtype, DType::F16 | DType::BF16);
-    Ok(table.numbers(columns, if is_half { DType::F32 } else { input.dtype })?)
+    Ok(table.numbers(columns, if input.dtype.is_half() { DType::F32 } else { input.dtype })?)
 }

@@ -154,7 +154,10 @@ fn a_description_of_version_1_opens_and_a_later_one_is_refused() {
     let (path, folder) =
         (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1.toml"), tempfile::tempdir().unwrap());
     let device = create(IpuModel, &format!("ipuVersion=ipu:{path}")).unwrap();
-    assert_eq!(device.description().ipu_target().map(|it| (it.tiles_per_ipu, it.bytes_per_tile)), Some((2048, 1 << 20)));
+    assert_eq!(
+        device.description().ipu_target().map(|it| (it.tiles_per_ipu, it.bytes_per_tile)),
+        Some((2048, 1 << 20))
+    );
     let later = folder.path().join("ipu.toml");
     std::fs::write(&later, "format_version = 2").unwrap();
     let error = create(IpuModel, &format!("ipuVersion=ipu:{}", later.display())).unwrap_err();

@@ -106,7 +106,7 @@ impl Attention {
                     continue;
                 }
                 DType::Bool => g.select(mask, zero, hidden)?,
-                _ => in_type(g, mask, g.dtype(scores))?,
+                _ => g.in_type(mask, g.dtype(scores))?,
             };
             bias = Some(bias.map_or(Ok(term), |bias| g.add(bias, term))?);
         }
@@ -135,22 +135,22 @@ impl Composite for Attention {
         }
         let (dtype, width) = (g.dtype(if self.was_spelt_out { value } else { query }), g.dims(query).last().copied());
         let working = if operands.iter().any(|ty| ty.dtype == DType::F64) { DType::F64 } else { DType::F32 };
-        let (query, mut key) = (in_type(g, query, working)?, in_type(g, key, working)?);
+        let (query, mut key) = (g.in_type(query, working)?, g.in_type(key, working)?);
         if !self.was_spelt_out {
             let mut order: Vec<_> = (0..g.dims(key).rank() as i64).collect();
             order.rchunks_mut(2).take(1).for_each(<[i64]>::reverse);
             key = g.transpose(key, &order)?;
         }
         let products = grouped_product(g, query, key)?;
-        let scaled = times(g, products, self.scale.unwrap_or(1.0 / (width.unwrap_or(1).max(1) as f64).sqrt()))?;
+        let scaled = g.times(products, self.scale.unwrap_or(1.0 / (width.unwrap_or(1).max(1) as f64).sqrt()))?;
         let capped = self.softcap.map_or(Ok(scaled), |cap| {
-            let squeezed = times(g, scaled, 1.0 / cap).and_then(|x| g.tanh(x))?;
-            times(g, squeezed, cap)
+            let squeezed = g.times(scaled, 1.0 / cap).and_then(|x| g.tanh(x))?;
+            g.times(squeezed, cap)
         })?;
         let (masked, blind) = self.masked(g, capped, masks)?;
         // Cleared before the softmax too, whose gradient would else be NaN.
         let probabilities = cleared(g, masked, blind).and_then(|scores| g.softmax(scores, -1))?;
-        let mixed = in_type(g, value, working).and_then(|value| grouped_product(g, probabilities, value))?;
+        let mixed = g.in_type(value, working).and_then(|value| grouped_product(g, probabilities, value))?;
         let result = cleared(g, mixed, blind)?;
         let scores = match self.scores {
             None => None,
@@ -159,7 +159,7 @@ impl Composite for Attention {
             Some(ScoreStage::Masked) => Some(masked),
             Some(ScoreStage::Probabilities) => Some(cleared(g, probabilities, blind)?),
         };
-        [result].into_iter().chain(scores).map(|output| in_type(g, output, dtype)).collect()
+        [result].into_iter().chain(scores).map(|output| g.in_type(output, dtype)).collect()
     }
 }
 
@@ -201,16 +201,4 @@ fn cleared(g: &mut Composer, x: TensorId, blind: Option<TensorId>) -> Built {
     let Some(blind) = blind.filter(is_any) else { return Ok(x) };
     let zero = g.number(0.0, x);
     g.select(blind, zero, x)
-}
-
-fn times(g: &mut Composer, x: TensorId, factor: f64) -> Built {
-    if factor == 1.0 {
-        return Ok(x);
-    }
-    let factor = g.number(factor, x);
-    g.mul(x, factor)
-}
-
-fn in_type(g: &mut Composer, x: TensorId, dtype: DType) -> Built {
-    if g.dtype(x) == dtype { Ok(x) } else { g.cast(x, dtype) }
 }

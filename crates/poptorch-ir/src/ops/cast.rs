@@ -5,7 +5,7 @@ use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
 use super::{Backward, Expansion, Gradient, Rules, one};
-use crate::emit::{Emitted, Emitter, counting_type, exactly};
+use crate::emit::{Emitter, counting_type, exactly};
 use crate::{Builder, GraphError, OpError, TensorId};
 
 impl Builder {
@@ -30,10 +30,6 @@ impl Builder {
     }
 }
 
-fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
-    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Cast {
@@ -47,11 +43,11 @@ impl Rules for Cast {
 
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x] = exactly(inputs)?;
-        one(cast(cx, x, self.to))
+        one(cx.cast(x, self.to))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
-        cast(cx, at.dy, cx.dtype(at.x())).map(Some)
+        cx.cast(at.dy, cx.dtype(at.x())).map(Some)
     }
 }
 
@@ -62,11 +58,11 @@ pub(crate) struct CastLike {}
 impl Rules for CastLike {
     fn expand(&self, cx: &mut Emitter, inputs: &[TensorId]) -> Expansion {
         let [x, like] = exactly(inputs)?;
-        one(cast(cx, x, cx.dtype(like)))
+        one(cx.cast(x, cx.dtype(like)))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
-        (at.input == 0).then(|| cast(cx, at.dy, cx.dtype(at.x()))).transpose()
+        (at.input == 0).then(|| cx.cast(at.dy, cx.dtype(at.x()))).transpose()
     }
 }
 

@@ -84,7 +84,7 @@ impl Composite for Einsum {
             if g.dtype(input) != dtype {
                 return Err(g.refuse("its operands must have one element type; cast them"));
             }
-            let is_narrow = matches!(dtype, DType::F16 | DType::BF16);
+            let is_narrow = dtype.is_half();
             let input = if is_narrow { g.cast(input, DType::F32)? } else { input };
             factors.push(sizes.admit(g, term, input)?);
         }

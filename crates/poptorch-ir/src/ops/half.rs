@@ -75,11 +75,7 @@ fn widened<T>(cx: &mut Emitter, narrow: DType, rule: impl FnOnce(&mut Emitter) -
 /// The 16-bit type that all the float operands have.
 fn narrow_type(cx: &Emitter, inputs: &[TensorId]) -> Option<DType> {
     let mut floats = inputs.iter().map(|&input| cx.dtype(input)).filter(|dtype| dtype.is_float());
-    floats.next().filter(|&first| is_narrow(first) && floats.all(|other| other == first))
-}
-
-fn is_narrow(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
+    floats.next().filter(|&first| first.is_half() && floats.all(|other| other == first))
 }
 
 fn widen_all(cx: &mut Emitter, tensors: &[TensorId]) -> Result<Tensors, OpError> {
@@ -87,7 +83,7 @@ fn widen_all(cx: &mut Emitter, tensors: &[TensorId]) -> Result<Tensors, OpError>
 }
 
 fn widen(cx: &mut Emitter, x: TensorId) -> Emitted {
-    if !is_narrow(cx.dtype(x)) {
+    if !cx.dtype(x).is_half() {
         return Ok(x);
     }
     // An op may look at a constant, such as an exponent, to choose its expansion.

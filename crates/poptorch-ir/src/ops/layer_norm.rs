@@ -79,7 +79,7 @@ impl LayerNorm {
             return Err(PrimitiveError::ElementType { what: "each operand", expected: "a float", found }.into());
         }
         let working = dtypes.map(counting_type).max_by_key(|dtype| dtype.size()).unwrap_or(DType::F32);
-        let wide = inputs.iter().map(|&input| cast(cx, input, working)).collect::<Result<Vec<_>, _>>()?;
+        let wide = inputs.iter().map(|&input| cx.cast(input, working)).collect::<Result<Vec<_>, _>>()?;
         let (x, rank) = (wide[0], cx.shape(wide[0]).rank());
         let mut axes = match &self.axes {
             Axes::From(first) => (axis_of(*first, rank)?..rank).collect(),
@@ -106,12 +106,12 @@ impl LayerNorm {
             (Some(scale), None) => cx.map([normal, scale], |[x, scale]| x * scale)?,
             (None, _) => normal,
         };
-        cast(cx, y, cx.dtype(inputs[usize::from(scale.is_some())]))
+        cx.cast(y, cx.dtype(inputs[usize::from(scale.is_some())]))
     }
 
     fn input_gradient(&self, cx: &mut Emitter, centre: Centre, at: &Backward) -> Emitted {
         let Normalised { normal, inverse_deviation, axes, scale, .. } = self.normalise(cx, centre, at.inputs)?;
-        let (dy, shape) = (cast(cx, at.dy, cx.dtype(normal))?, cx.shape(at.x()));
+        let (dy, shape) = (cx.cast(at.dy, cx.dtype(normal))?, cx.shape(at.x()));
         let gradient = match at.input {
             0 => {
                 // Each reader multiplies by the scale for itself, which is cheaper than storing that product.
@@ -137,7 +137,7 @@ impl LayerNorm {
             1 => cx.sum_of_to([dy, normal], |[dy, normal]| dy * normal, &shape)?,
             _ => cx.sum_to(dy, &shape)?,
         };
-        cast(cx, gradient, cx.dtype(at.x()))
+        cx.cast(gradient, cx.dtype(at.x()))
     }
 }
 
@@ -155,10 +155,6 @@ struct Normalised {
     axes: Vec<usize>,
     scale: Option<TensorId>,
     bias: Option<TensorId>,
-}
-
-fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
-    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
 }
 
 impl Rules for LayerNorm {

@@ -100,17 +100,13 @@ fn operands(cx: &mut Emitter, inputs: &[TensorId]) -> Result<[TensorId; 5], OpEr
     if types.iter().all(|dtype| dtype.is_float()) && types.iter().any(|&dtype| dtype != types[0]) {
         let widest = if types.contains(&DType::F64) { DType::F64 } else { DType::F32 };
         for operand in &mut operands {
-            *operand = cast(cx, *operand, widest)?;
+            *operand = cx.cast(*operand, widest)?;
         }
     }
     for (at, what) in (1..).zip(["the scale", "the bias", "the running mean", "the running variance"]) {
         operands[at] = cx.per_channel(what, operands[at], operands[0])?;
     }
     Ok(operands)
-}
-
-pub(super) fn cast(cx: &mut Emitter, x: TensorId, dtype: DType) -> Emitted {
-    if cx.dtype(x) == dtype { Ok(x) } else { cx.map([x], |[x]| x.cast(dtype)) }
 }
 
 /// An input with the statistics that normalise it.
@@ -149,12 +145,12 @@ impl Rules for BatchNorm {
             }
             _ => cx.map([x, mean, gain, bias], |[x, mean, gain, bias]| (x - mean) * gain + bias)?,
         };
-        one(cast(cx, y, cx.dtype(inputs[0])))
+        one(cx.cast(y, cx.dtype(inputs[0])))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let [x, scale, _, mean, variance] = operands(cx, at.inputs)?;
-        let at = &Backward { dy: cast(cx, at.dy, cx.dtype(x))?, ..*at };
+        let at = &Backward { dy: cx.cast(at.dy, cx.dtype(x))?, ..*at };
         let norm = self.normaliser(cx, x, mean, variance)?;
         let (gain, of_scale, of_bias) =
             (norm.gain(cx, scale)?, norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
@@ -167,7 +163,7 @@ impl Rules for BatchNorm {
                 of_scale * gain * inverse * -0.5
             })?,
         };
-        let gradient = cast(cx, gradient, cx.dtype(at.x()))?;
+        let gradient = cx.cast(gradient, cx.dtype(at.x()))?;
         cx.reshape(gradient, &cx.shape(at.x())).map(Some)
     }
 }
@@ -193,22 +189,22 @@ impl Rules for BatchNormTraining {
         let [x, scale, bias, ..] = operands(cx, inputs)?;
         let (count, mean, variance) = batch_statistics(cx, x)?;
         let y = self.0.normaliser(cx, x, mean, variance)?.output(cx, scale, bias)?;
-        let y = cast(cx, y, cx.dtype(inputs[0]))?;
+        let y = cx.cast(y, cx.dtype(inputs[0]))?;
         // One value has no unbiased variance; a short last batch must not turn the running one into NaN.
         let is_unbiased = self.0.variance == RunningVariance::Unbiased && count > 1.0;
         let correction = if is_unbiased { count / (count - 1.0) } else { 1.0 };
         let mut blend = |running: TensorId, batch: TensorId, factor: f64| {
             let (batch, momentum) = (cx.reshape(batch, &cx.shape(running))?, self.0.momentum);
-            let (dtype, running) = (cx.dtype(running), cast(cx, running, cx.dtype(batch))?);
+            let (dtype, running) = (cx.dtype(running), cx.cast(running, cx.dtype(batch))?);
             let new = cx.map([running, batch], |[old, batch]| old * (1.0 - momentum) + batch * (momentum * factor))?;
-            cast(cx, new, dtype)
+            cx.cast(new, dtype)
         };
         Ok([y, blend(inputs[3], mean, 1.0)?, blend(inputs[4], variance, correction)?][..].into())
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
         let [x, scale, ..] = operands(cx, at.inputs)?;
-        let at = &Backward { dy: cast(cx, at.dy, cx.dtype(x))?, ..*at };
+        let at = &Backward { dy: cx.cast(at.dy, cx.dtype(x))?, ..*at };
         let (count, mean, variance) = batch_statistics(cx, x)?;
         let norm = self.0.normaliser(cx, x, mean, variance)?;
         let (of_scale, of_bias) = (norm.scale_gradient(cx, at.dy)?, cx.sum(at.dy, &norm.axes)?);
@@ -224,7 +220,7 @@ impl Rules for BatchNormTraining {
             2 => of_bias,
             _ => return Ok(None),
         };
-        let gradient = cast(cx, gradient, cx.dtype(at.x()))?;
+        let gradient = cx.cast(gradient, cx.dtype(at.x()))?;
         cx.reshape(gradient, &cx.shape(at.x())).map(Some)
     }
 }

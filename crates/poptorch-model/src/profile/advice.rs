@@ -129,7 +129,7 @@ impl Profile {
         let for_training = memory[MemoryKind::OptimizerState].saturating_add(memory[MemoryKind::Accumulators]);
         let wide = self.tensors.iter().filter(|tensor| matches!(tensor.ty.dtype, DType::F32 | DType::F64));
         let wide = wide.map(|tensor| tensor.worst_tile_bytes).fold(0, u64::saturating_add);
-        let has_halves = self.tensors.iter().any(|tensor| matches!(tensor.ty.dtype, DType::F16 | DType::BF16));
+        let has_halves = self.tensors.iter().any(|tensor| tensor.ty.dtype.is_half());
         let of_product = memory[MemoryKind::Buffers].max(passing / 4);
         let only = |applies: bool, bytes: u64| if applies { bytes } else { 0 };
         let whole_chip = IpuTarget::new(target.version).tiles_per_ipu;

@@ -55,11 +55,6 @@ pub(super) fn flipped(g: &mut Composer, x: TensorId) -> Built {
     if rank < 2 { Ok(x) } else { g.transpose(x, &(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>()) }
 }
 
-/// `x` as `f32`, if it is a narrower float.
-pub(super) fn widened(g: &mut Composer, x: TensorId) -> Built {
-    if matches!(g.dtype(x), DType::F16 | DType::BF16) { g.cast(x, DType::F32) } else { Ok(x) }
-}
-
 fn grouped_matmul(n: &mut Node) -> Outputs {
     let (operands, bias, is_turned) = (n.operands()?, n.optional(3), n.is_nonzero("transB")?);
     n.later(operands, [bias], 1, move |g, [x, weights, indices], [bias]| {
@@ -72,7 +67,7 @@ fn grouped_matmul(n: &mut Node) -> Outputs {
         }
         // Looked up, so that an index out of range stops the step.
         let (every, indices) = (g.iota(DType::I64, groups)?, g.reshaped(indices, &[count])?);
-        let (chosen, x) = (g.gather(every, indices, 0)?, widened(g, x)?);
+        let (chosen, x) = (g.gather(every, indices, 0)?, g.widened(x)?);
         let x = g.reshaped(x, &[tokens, 1, depth])?;
         let x = g.expand(x, [1, choices as i64, 1])?;
         let x = g.reshaped(x, &[count, depth])?;
@@ -81,14 +76,14 @@ fn grouped_matmul(n: &mut Node) -> Outputs {
         let blank = g.zeros(blank, &signed(&[tiles.count * tiles.height, depth])[..])?;
         let (packed, factors) =
             (g.scatter(blank, tiles.slots, x, 0, Combine::Add)?, g.gather(weights, tiles.groups, 0)?);
-        let (packed, factors) = (g.reshaped(packed, &[tiles.count, tiles.height, depth])?, widened(g, factors)?);
+        let (packed, factors) = (g.reshaped(packed, &[tiles.count, tiles.height, depth])?, g.widened(factors)?);
         let factors = if is_turned { flipped(g, factors)? } else { factors };
         let products = g.matmul(packed, factors)?;
         let products = g.reshaped(products, &[tiles.count * tiles.height, width])?;
         let mut y = g.gather(products, tiles.slots, 0)?;
         if let Some(bias) = bias {
             let bias = g.gather(bias, chosen, 0)?;
-            let bias = widened(g, bias)?;
+            let bias = g.widened(bias)?;
             y = g.add(y, bias)?;
         }
         let y = g.cast(y, dtype)?;

@@ -5,7 +5,6 @@
 use poptorch_ir::{Builder, Ints, ReducedAxes, TensorId};
 use poptorch_tensor::{DType, Tensor};
 
-use super::products::widened;
 use super::{Built, Outputs, Table, one};
 use crate::error::Result;
 use crate::node::Node;
@@ -60,7 +59,7 @@ fn masked_dropout(n: &mut Node, x: TensorId, ratio: TensorId, mode: Option<Tenso
     let (draws, ratio) = (unit_draws(n, shape)?, n.detach(ratio)?);
     let has_float_mask = n.opset < 10;
     n.later([x, ratio, is_active, draws], [], 2, move |g, [x, ratio, is_active, draws], []| {
-        let (dtype, wide) = (g.dtype(x), widened(g, x)?);
+        let (dtype, wide) = (g.dtype(x), g.widened(x)?);
         if !dtype.is_float() {
             return Err(g.refuse("its operand must be floats; cast it"));
         }

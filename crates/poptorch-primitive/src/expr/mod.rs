@@ -136,7 +136,7 @@ impl Expr {
     /// An `f16` or a `bf16` fits too, as long as no arithmetic is done in that type.
     pub fn fits_f32_lanes(&self) -> bool {
         let fits = |node: usize| matches!(self.nodes[node].1, DType::F32 | DType::Bool);
-        let is_held = |node: usize| fits(node) || matches!(self.nodes[node].1, DType::F16 | DType::BF16);
+        let is_held = |node: usize| fits(node) || self.nodes[node].1.is_half();
         self.outputs.iter().all(|&node| is_held(node))
             && self.nodes.iter().enumerate().all(|(at, &(node, dtype))| match node {
                 ExprNode::Arg(_) => true,

@@ -1,6 +1,5 @@
 //! What to try next: for room if the model lacks it, and otherwise for speed.
 
-use poptorch_compiler::DType;
 use poptorch_model::{PipelineCost, Profile};
 
 /// What takes less of the time than this is not worth a hint.
@@ -39,7 +38,7 @@ fn for_speed(profile: &Profile) -> Vec<String> {
         let moving = cost.exchange_cycles.saturating_add(cost.sync_cycles);
         hints.push((share(moving), format!("Exchange and sync take {} of the time. {cure}", percent(share(moving)))));
     }
-    if !profile.tensors().iter().any(|tensor| matches!(tensor.ty.dtype, DType::F16 | DType::BF16)) {
+    if !profile.tensors().iter().any(|tensor| tensor.ty.dtype.is_half()) {
         let cure = "Products are faster in f16, and move half the bytes: export the model after `model.half()`.";
         hints.push(taking(cost.compute_cycles, "Compute", cure));
     }

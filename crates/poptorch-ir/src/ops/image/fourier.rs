@@ -8,7 +8,7 @@ use std::f64::consts::FRAC_PI_2;
 use poptorch_tensor::{Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Built, TABLE_LIMIT, affine, converted, numbers, widened};
+use super::{Built, TABLE_LIMIT, affine, numbers};
 use crate::compose::{Composed, Composite};
 use crate::{Builder, Composer, GraphError, Ints, TensorId};
 
@@ -75,7 +75,7 @@ impl Composite for Dft {
         let batch: Shape = others.clone().map(|other| dims[other]).collect();
         let order: Vec<_> = others.chain([axis, last]).map(|axis| axis as i64).collect();
 
-        let wide = widened(g, x)?;
+        let wide = g.widened_float(x)?;
         let rows = g.transpose(wide, &order)?;
         let rows = g.reshaped(rows, &[batch.elements(), dims[axis], dims[last]])?;
         let mut rows = fitted(g, rows, read)?;
@@ -90,7 +90,7 @@ impl Composite for Dft {
             y = g.slice(y, [0], [1], [2], [])?;
         }
         y = affine(g, y, if sign > 0.0 { 1.0 / length as f64 } else { 1.0 }, 0.0)?;
-        y = converted(g, y, x)?;
+        y = g.in_type_of(y, x)?;
         let shape = [&batch[..], &g.dims(y)[1..]].concat();
         y = g.reshaped(y, &shape)?;
         let back: Vec<_> = (0..axis).chain([last - 1]).chain(axis..last - 1).chain([last]).map(|a| a as i64).collect();

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Built, affine, along, converted, signed, widened};
+use super::{Built, affine, along, signed};
 use crate::compose::{Composed, Composite};
 use crate::{Builder, Composer, GraphError, ReducedAxes, TensorId};
 
@@ -45,7 +45,7 @@ impl Composite for GroupNorm {
         if !channels.is_multiple_of(groups) {
             return Err(g.refuse(format!("{channels} channels do not make {groups} equal groups")));
         }
-        let wide = widened(g, x)?;
+        let wide = g.widened_float(x)?;
         let (scale, bias) = (per_channel(g, "scale", scale, wide)?, per_channel(g, "bias", bias, wide)?);
         let mean = group_mean(g, wide, groups)?;
         let centred = g.sub(wide, mean)?;
@@ -62,7 +62,7 @@ impl Composite for GroupNorm {
         let gain = g.div(scale, deviation)?;
         let scaled = g.mul(centred, gain)?;
         let y = g.add(scaled, bias)?;
-        Ok(vec![converted(g, y, x)?])
+        Ok(vec![g.in_type_of(y, x)?])
     }
 }
 
@@ -73,7 +73,7 @@ fn per_channel(g: &mut Composer, what: &str, vector: TensorId, x: TensorId) -> B
             g.refuse(format!("the {what} has shape {found}, but needs an entry for each of {} channels", dims[1]))
         );
     }
-    let vector = converted(g, vector, x)?;
+    let vector = g.in_type_of(vector, x)?;
     g.reshaped(vector, &along(dims.rank(), 1, dims[1]))
 }
 

@@ -8,7 +8,7 @@ mod pools;
 mod resize;
 mod sample;
 
-use poptorch_tensor::{DType, Scalar, Tensor, TensorType};
+use poptorch_tensor::{Scalar, Tensor, TensorType};
 
 pub use conv_transpose::ConvTranspose;
 pub(crate) use fourier::Dft;
@@ -26,20 +26,6 @@ type Built = Result<TensorId, GraphError>;
 
 /// The longest table of positions or weights that an op works out while it is specialised. Far above any real one.
 const TABLE_LIMIT: usize = 1 << 28;
-
-/// The float tensor `x` in the type that it is computed in.
-fn widened(g: &mut Composer, x: TensorId) -> Built {
-    match g.dtype(x) {
-        DType::F16 | DType::BF16 => g.cast(x, DType::F32),
-        dtype if dtype.is_float() => Ok(x),
-        dtype => Err(g.refuse(format!("it takes floats, but was given {dtype}; cast them"))),
-    }
-}
-
-/// `x` in the element type of `like`.
-fn converted(g: &mut Composer, x: TensorId, like: TensorId) -> Built {
-    if g.dtype(x) == g.dtype(like) { Ok(x) } else { g.cast_like(x, like) }
-}
 
 /// A constant in the element type of `like`.
 fn numbers(g: &mut Composer, dims: &[usize], values: &[f64], like: TensorId) -> Built {

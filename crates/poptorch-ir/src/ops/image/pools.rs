@@ -4,7 +4,7 @@ use poptorch_primitive::{Pooling, Window};
 use poptorch_tensor::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
-use super::{Built, affine, along, converted, positions, signed, total, widened};
+use super::{Built, affine, along, positions, signed, total};
 use crate::compose::{Composed, Composite};
 use crate::{Builder, Composer, GraphError, Padding, Pool, ReducedAxes, TensorId};
 
@@ -95,13 +95,13 @@ impl Composite for LpPool {
             (window.padding.0, end.saturating_sub(window.padding.0 + dims[axis]))
         });
         let average = Pool { sliding: self.pool.sliding.clone(), ..Pool::average(&self.pool.size) };
-        let wide = widened(g, x)?;
+        let wide = g.widened_float(x)?;
         let sizes = g.abs(wide)?;
         let powers = power(g, sizes, self.p)?;
         let means = g.pool(powers, average.padding(Padding::Explicit(padding.collect())))?;
         let sums = affine(g, means, self.pool.size.iter().map(|&size| size as f64).product(), 0.0)?;
         let norms = power(g, sums, self.p.recip())?;
-        Ok(vec![converted(g, norms, x)?])
+        Ok(vec![g.in_type_of(norms, x)?])
     }
 }
 

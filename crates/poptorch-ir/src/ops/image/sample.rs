@@ -3,7 +3,7 @@
 use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
-use super::{Border, Built, Interpolation, Nearest, affine, clamped, converted, signed, total, widened};
+use super::{Border, Built, Interpolation, Nearest, affine, clamped, signed, total};
 use crate::compose::{Composed, Composite};
 use crate::{Builder, Composer, GraphError, TensorId};
 
@@ -121,12 +121,12 @@ impl Composite for GridSample {
             let shape = format!("[{}, points…, {axes}]", dims[0]);
             return Err(g.refuse(format!("the grid must have the shape {shape}, and the image must not be empty")));
         }
-        let (grid, count) = (widened(g, grid)?, points.iter().product());
+        let (grid, count) = (g.widened_float(grid)?, points.iter().product());
         let grid = g.reshaped(grid, &[batch, count, axes])?;
         let mut image = match (g.dtype(x).is_float(), self.interpolation) {
-            (true, _) => widened(g, x)?,
+            (true, _) => g.widened_float(x)?,
             (false, Interpolation::Nearest(_)) => x,
-            (false, _) => converted(g, x, grid)?,
+            (false, _) => g.in_type_of(x, grid)?,
         };
         // With the channels last, each tap is a gather of whole rows.
         image = g.transpose(image, &[0].into_iter().chain(2..dims.rank() as i64).chain([1]).collect::<Vec<_>>())?;
@@ -148,11 +148,11 @@ impl Composite for GridSample {
         for (row, weight) in taps {
             let row = g.reshaped(row, &[batch, count])?;
             let values = g.gather(rows, row, 0)?;
-            let weight = weight.map(|weight| converted(g, weight, values)).transpose()?;
+            let weight = weight.map(|weight| g.in_type_of(weight, values)).transpose()?;
             terms.push(weight.map_or(Ok(values), |weight| g.mul(values, weight))?);
         }
         let y = total(g, &terms)?;
-        let y = converted(g, y, x)?;
+        let y = g.in_type_of(y, x)?;
         let y = g.transpose(y, &[0, 2, 1])?;
         Ok(vec![g.reshape(y, &signed(&[&dims[..2], points].concat())[..])?])
     }

@@ -4,7 +4,7 @@ use poptorch_primitive::CallError;
 use poptorch_tensor::{DType, TensorType, TensorView};
 use serde::{Deserialize, Serialize};
 
-use super::{MISFIT, Routine, cast, check_float};
+use super::{MISFIT, Routine, check_float};
 use crate::emit::{Emitter, exactly};
 use crate::error::invalid;
 use crate::ops::{Backward, Expansion, Gradient, Rules, one};
@@ -29,13 +29,13 @@ impl Rules for Determinant {
             [batch @ .., rows, columns] if rows == columns => batch,
             _ => return Err(invalid("shape", format!("{shape} must end with two equal sizes"))),
         };
-        let x = cast(cx, x, DType::F64)?;
+        let x = cx.cast(x, DType::F64)?;
         let y = Routine::Determinant.call(cx, "det", &[x], &[TensorType::new(DType::F64, batch)])?[0];
-        one(cast(cx, y, dtype))
+        one(cx.cast(y, dtype))
     }
 
     fn gradient(&self, cx: &mut Emitter, at: &Backward) -> Gradient {
-        let (dtype, x) = (cx.dtype(at.x()), cast(cx, at.x(), DType::F64)?);
+        let (dtype, x) = (cx.dtype(at.x()), cx.cast(at.x(), DType::F64)?);
         let ty = cx.ty(x).clone();
         let cofactors = Routine::Cofactors.call(cx, "cofactors", &[x], &[ty])?[0];
         let dy = cx.reshape(at.dy, &[&cx.shape(at.dy)[..], &[1, 1]].concat())?;

@@ -14,7 +14,6 @@ pub use suppress::BoxFormat;
 pub(crate) use suppress::{NonMaxSuppression, Suppress};
 
 use super::Expansion;
-use super::norm::cast;
 use crate::calls::Callee;
 use crate::emit::Emitter;
 use crate::{OpError, TensorId};

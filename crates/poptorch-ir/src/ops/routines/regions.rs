@@ -6,7 +6,7 @@ use poptorch_primitive::{CallError, PrimitiveError};
 use poptorch_tensor::{DType, Element, TensorType, TensorView, TensorViewMut};
 use serde::{Deserialize, Serialize};
 
-use super::{MISFIT, Routine, cast, check_float, dims};
+use super::{MISFIT, Routine, check_float, dims};
 use crate::emit::{Emitted, Emitter, check_shape, exactly};
 use crate::ops::{Backward, Expansion, Gradient, Rules, one};
 use crate::{Builder, GraphError, OpError, TensorId};
@@ -93,7 +93,7 @@ impl RegionPool {
             let (what, found) = ("a box's sample", cx.dtype(samples));
             return Err(PrimitiveError::ElementType { what, expected: "an integer", found }.into());
         }
-        Ok([channels_last(cx, x)?, cast(cx, boxes, DType::F64)?, cast(cx, samples, DType::I64)?])
+        Ok([channels_last(cx, x)?, cx.cast(boxes, DType::F64)?, cx.cast(samples, DType::I64)?])
     }
 
     /// Fills `output` with the pooled values or, given their gradient, with the image's.
@@ -205,12 +205,12 @@ fn pairs<'a, T>(first: &'a T, seconds: &'a [T]) -> impl Iterator<Item = (&'a T, 
 
 fn channels_last(cx: &mut Emitter, x: TensorId) -> Emitted {
     let working = if check_float(cx, "the image", x)? == DType::F64 { DType::F64 } else { DType::F32 };
-    let x = cast(cx, x, working)?;
+    let x = cx.cast(x, working)?;
     cx.transpose(x, vec![0, 2, 3, 1])
 }
 
 fn channels_first(cx: &mut Emitter, x: TensorId, like: TensorId) -> Emitted {
-    let x = cast(cx, x, cx.dtype(like))?;
+    let x = cx.cast(x, cx.dtype(like))?;
     cx.transpose(x, vec![0, 3, 1, 2])
 }
 

@@ -6,7 +6,7 @@ use poptorch_primitive::CallError;
 use poptorch_tensor::{DType, TensorType, TensorView, TensorViewMut};
 use serde::{Deserialize, Serialize};
 
-use super::{MISFIT, Routine, cast, check_float, dims};
+use super::{MISFIT, Routine, check_float, dims};
 use crate::compose::{Composed, Composite};
 use crate::emit::{Emitter, check_shape, exactly};
 use crate::ops::{Backward, Expansion, Gradient, Rules};
@@ -74,7 +74,7 @@ impl Rules for Suppress {
         let fixed = cx.value(most).and_then(|most| most.scalars().next());
         let most = fixed.map_or(count, |most| most.to_i128().clamp(0, count as i128) as usize);
         for (at, operand) in operands.iter_mut().enumerate() {
-            *operand = cast(cx, *operand, if at == 2 { DType::I64 } else { DType::F32 })?;
+            *operand = cx.cast(*operand, if at == 2 { DType::I64 } else { DType::F32 })?;
             if at >= 2 {
                 check_shape("each limit, flattened,", &[cx.shape(*operand).elements()], &[1])?;
             }

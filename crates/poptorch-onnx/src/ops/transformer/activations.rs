@@ -2,7 +2,7 @@
 
 use poptorch_ir::{Builder, Composer, TensorId};
 
-use super::heads::{check_dims, in_type, times, widened};
+use super::heads::check_dims;
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs, one};
@@ -58,8 +58,8 @@ pub(super) fn with_bias(n: &mut Node, activation: Activation) -> Outputs {
 pub(super) fn quick_gelu(n: &mut Node) -> Outputs {
     let (operands, alpha) = (n.operands()?, n.float("alpha")?.unwrap_or(1.702_f32.into()));
     n.later(operands, [], 1, move |g, [x], []| {
-        let (y, dtype) = (widened(g, x).and_then(|x| swish(g, x, alpha))?, g.dtype(x));
-        Ok(vec![in_type(g, y, dtype)?])
+        let (y, dtype) = (g.widened(x).and_then(|x| swish(g, x, alpha))?, g.dtype(x));
+        Ok(vec![g.in_type(y, dtype)?])
     })
 }
 
@@ -74,7 +74,7 @@ pub(super) fn swiglu(n: &mut Node) -> Outputs {
 }
 
 pub(super) fn swish(g: &mut Composer, x: TensorId, alpha: f64) -> Built {
-    let gate = times(g, x, alpha).and_then(|scaled| g.sigmoid(scaled))?;
+    let gate = g.times(x, alpha).and_then(|scaled| g.sigmoid(scaled))?;
     g.mul(x, gate)
 }
 
@@ -86,8 +86,8 @@ fn gated(n: &mut Node, activation: impl Fn(&mut Composer, TensorId) -> Built + S
     let operands = n.operands()?;
     n.later(operands, [], 1, move |g, [gate, value], []| {
         check_dims(g, "the second operand", value, &g.dims(gate))?;
-        let (dtype, gate, value) = (g.dtype(gate), widened(g, gate)?, widened(g, value)?);
+        let (dtype, gate, value) = (g.dtype(gate), g.widened(gate)?, g.widened(value)?);
         let product = activation(g, gate).and_then(|gate| g.mul(gate, value))?;
-        Ok(vec![in_type(g, product, dtype)?])
+        Ok(vec![g.in_type(product, dtype)?])
     })
 }

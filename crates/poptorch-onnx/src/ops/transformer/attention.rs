@@ -3,7 +3,7 @@
 use poptorch_ir::{Attention, Composer, GraphError, ScoreStage, TensorId};
 use poptorch_tensor::DType;
 
-use super::heads::{after, count, in_type, integer, join_heads, pair, per_sample, plus, positions, split_heads};
+use super::heads::{after, count, integer, join_heads, pair, per_sample, plus, positions, split_heads};
 use crate::error::Result;
 use crate::later::Late;
 use crate::node::Node;
@@ -92,12 +92,12 @@ impl Settings {
         };
         masks.extend(window.masks(g, first, queries, keys)?);
         if self.precision == Some(DType::F64) {
-            query = in_type(g, query, DType::F64)?;
+            query = g.in_type(query, DType::F64)?;
         }
         let (y, scores) = attend(g, [query, key, value], &masks, attention, self.stage)?;
         let y = if is_packed { join_heads(g, y)? } else { y };
-        let scores = scores.map(|scores| in_type(g, scores, dtype)).transpose()?;
-        Ok([in_type(g, y, dtype)?, key, value].into_iter().chain(scores).collect())
+        let scores = scores.map(|scores| g.in_type(scores, dtype)).transpose()?;
+        Ok([g.in_type(y, dtype)?, key, value].into_iter().chain(scores).collect())
     }
 }
 

@@ -4,7 +4,7 @@ use poptorch_ir::{Attention, Composer, ScoreStage, TensorId};
 use poptorch_tensor::DType;
 
 use super::attention::softmax_precision;
-use super::heads::{check_dims, in_type, widened};
+use super::heads::check_dims;
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs};
@@ -19,10 +19,10 @@ pub(super) fn attention(n: &mut Node) -> Outputs {
         for (what, x) in [("Q", query), ("K", key), ("V", value)] {
             g.dims_of::<4>(what, x)?;
         }
-        let wide = if precision == Some(DType::F64) { in_type(g, query, DType::F64)? } else { widened(g, query)? };
+        let wide = if precision == Some(DType::F64) { g.in_type(query, DType::F64)? } else { g.widened(query)? };
         let (y, scores) = g.attention_with_scores([wide, key, value], &[], attention.clone(), ScoreStage::Scaled)?;
         let (output, dtype) = if is_plain { (y, g.dtype(query)) } else { (scores, precision.unwrap_or(g.dtype(wide))) };
-        Ok(vec![in_type(g, output, dtype)?])
+        Ok(vec![g.in_type(output, dtype)?])
     })?;
     if is_plain {
         return Ok(first);
@@ -52,7 +52,7 @@ fn mixed(g: &mut Composer, probabilities: TensorId, value: TensorId) -> Built {
     let [batch, heads, queries, keys] = g.dims_of("the probabilities", probabilities)?;
     let ([_, shared, _, width], dtype) = (g.dims_of("V", value)?, g.dtype(value));
     let stacked = g.reshaped(probabilities, &[batch, shared, heads / shared.max(1) * queries, keys])?;
-    let stacked = widened(g, stacked)?;
+    let stacked = g.widened(stacked)?;
     let y = g.cast_like(value, stacked).and_then(|value| g.matmul(stacked, value))?;
-    g.reshaped(y, &[batch, heads, queries, width]).and_then(|y| in_type(g, y, dtype))
+    g.reshaped(y, &[batch, heads, queries, width]).and_then(|y| g.in_type(y, dtype))
 }

@@ -2,7 +2,6 @@
 
 use poptorch_ir::{Composer, TensorId};
 
-use super::heads::{in_type, times, widened};
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs, layers};
@@ -13,10 +12,10 @@ pub(super) fn matmul(n: &mut Node) -> Outputs {
     let [of_a, of_b] =
         [[n.flag("transBatchA")?, n.is_nonzero("transA")?], [n.flag("transBatchB")?, n.is_nonzero("transB")?]];
     n.later(operands, [], 1, move |g, [a, b], []| {
-        let (dtype, a, b) = (g.dtype(a), widened(g, a)?, widened(g, b)?);
+        let (dtype, a, b) = (g.dtype(a), g.widened(a)?, g.widened(b)?);
         let (a, b) = (transposed(g, a, of_a)?, transposed(g, b, of_b)?);
-        let product = g.matmul(a, b).and_then(|product| times(g, product, alpha))?;
-        Ok(vec![in_type(g, product, dtype)?])
+        let product = g.matmul(a, b).and_then(|product| g.times(product, alpha))?;
+        Ok(vec![g.in_type(product, dtype)?])
     })
 }
 

@@ -5,8 +5,8 @@ use poptorch_tensor::DType;
 
 use super::attention::{Window, reach};
 use super::heads::{
-    in_type, integer, join_heads, nonzero, pair, part, parts, per_sample, plus, positions, refuse_flags,
-    required_count, split_heads,
+    integer, join_heads, nonzero, pair, part, parts, per_sample, plus, positions, refuse_flags, required_count,
+    split_heads,
 };
 use super::rotary::{Pairs, rotate};
 use crate::error::Result;
@@ -174,7 +174,7 @@ fn with_sink(g: &mut Composer, masks: &[TensorId], sink: Option<TensorId>, keys:
     }
     if let Some(sink) = sink {
         let (heads, dtype) = (g.dims(sink).elements(), g.dtype(sink));
-        let (sink, place) = (g.reshaped(sink, &[heads, 1, 1])?, in_type(g, is_sink, dtype)?);
+        let (sink, place) = (g.reshaped(sink, &[heads, 1, 1])?, g.in_type(is_sink, dtype)?);
         extended.push(g.mul(sink, place)?);
     }
     Ok(extended)

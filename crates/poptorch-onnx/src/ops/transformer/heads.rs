@@ -109,25 +109,8 @@ pub(super) fn per_sample(g: &mut Composer, what: &str, x: TensorId, batch: usize
     if g.dims(x).elements() != batch || !g.dtype(x).is_integer() {
         return Err(g.refuse(format!("{what} must hold an integer for each of {batch} samples, but is {}", g.ty(x))));
     }
-    let wide = in_type(g, x, DType::I64)?;
+    let wide = g.in_type(x, DType::I64)?;
     g.reshaped(wide, &[batch, 1, 1, 1])
-}
-
-pub(super) fn times(g: &mut Composer, x: TensorId, factor: f64) -> Built {
-    if factor == 1.0 {
-        return Ok(x);
-    }
-    let factor = g.number(factor, x);
-    g.mul(x, factor)
-}
-
-pub(super) fn in_type(g: &mut Composer, x: TensorId, dtype: DType) -> Built {
-    if g.dtype(x) == dtype { Ok(x) } else { g.cast(x, dtype) }
-}
-
-/// `x` in `f32`, if it is a narrower float.
-pub(super) fn widened(g: &mut Composer, x: TensorId) -> Built {
-    if matches!(g.dtype(x), DType::F16 | DType::BF16) { g.cast(x, DType::F32) } else { Ok(x) }
 }
 
 pub(super) fn check_dims(g: &Composer, what: &str, x: TensorId, expected: &[usize]) -> Result<(), GraphError> {

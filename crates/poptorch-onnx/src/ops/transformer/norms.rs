@@ -3,7 +3,7 @@
 use poptorch_ir::{LayerNorm, ReducedAxes, TensorId};
 use poptorch_tensor::DType;
 
-use super::heads::{in_type, positions, widened};
+use super::heads::positions;
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::Outputs;
@@ -109,7 +109,7 @@ impl Norm {
     fn statistics(self, n: &mut Node, x: TensorId) -> Outputs {
         n.later([x], [], 2, move |g, [x], []| {
             let axes: Vec<_> = (g.axis(x, self.axis)? as i64..g.dims(x).rank() as i64).collect();
-            let x = if self.stash == DType::F64 { in_type(g, x, DType::F64)? } else { widened(g, x)? };
+            let x = if self.stash == DType::F64 { g.in_type(x, DType::F64)? } else { g.widened(x)? };
             let mut mean = g.reduce_mean(x, &axes[..], ReducedAxes::Keep)?;
             if self.kind == Kind::Rms {
                 let (dtype, shape) = (g.dtype(mean), g.shape(mean)?);
@@ -119,7 +119,7 @@ impl Norm {
             let (variance, epsilon) =
                 (g.reduce_mean(squares, &axes[..], ReducedAxes::Keep)?, g.number(self.epsilon, x));
             let inverse = g.add(variance, epsilon).and_then(|sum| g.sqrt(sum)).and_then(|root| g.reciprocal(root))?;
-            Ok(vec![in_type(g, mean, self.stash)?, in_type(g, inverse, self.stash)?])
+            Ok(vec![g.in_type(mean, self.stash)?, g.in_type(inverse, self.stash)?])
         })
     }
 }

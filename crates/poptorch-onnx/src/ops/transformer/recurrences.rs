@@ -7,9 +7,7 @@ use poptorch_ir::{Composer, Conv, GraphError, ReducedAxes, TensorId};
 use poptorch_tensor::{DType, Tensor};
 
 use super::activations::swish;
-use super::heads::{
-    check_dims, count, in_type, join_heads, nonzero, part, required_count, split_heads, times, widened,
-};
+use super::heads::{check_dims, count, join_heads, nonzero, part, required_count, split_heads};
 use crate::later::Late;
 use crate::node::Node;
 use crate::ops::{Built, Outputs};
@@ -43,10 +41,10 @@ pub(super) fn causal_conv(n: &mut Node) -> Outputs {
         if length == 0 || channels == 0 {
             return Ok(vec![x, present]);
         }
-        let (whole, filters, bias) = (widened(g, whole)?, widened(g, filters)?, bias.map(|bias| widened(g, bias)));
+        let (whole, filters, bias) = (g.widened(whole)?, g.widened(filters)?, bias.map(|bias| g.widened(bias)));
         let y = g.conv(whole, filters, bias.transpose()?, Conv::default().dilations(&[dilation]).groups(channels))?;
         let (y, dtype) = (if is_gated { swish(g, y, 1.0)? } else { y }, g.dtype(x));
-        Ok(vec![in_type(g, y, dtype)?, present])
+        Ok(vec![g.in_type(y, dtype)?, present])
     })
 }
 
@@ -104,7 +102,7 @@ impl Linear {
         };
         let layout = Layout { batch, length, heads, size: most.min(length.next_power_of_two()) };
         let query = layout.chunks(g, "the query", operands[0], query_heads)?;
-        let query = times(g, query, self.scale.unwrap_or(1.0 / (depth as f64).sqrt()))?;
+        let query = g.times(query, self.scale.unwrap_or(1.0 / (depth as f64).sqrt()))?;
         let (key, value) = (
             layout.chunks(g, "the key", operands[1], self.heads[1])?,
             layout.chunks(g, "the value", operands[2], heads)?,
@@ -117,7 +115,7 @@ impl Linear {
         }
         let chunks = Chunks::new(g, [query, key, value], decay, beta)?;
 
-        let wide = widened(g, initial).and_then(|state| g.cast_like(state, query))?;
+        let wide = g.widened(initial).and_then(|state| g.cast_like(state, query))?;
         let (mut state, mut results, mut states) = (g.unsqueeze(wide, [2, 3])?, Vec::new(), Vec::new());
         for at in 0..length.div_ceil(layout.size) {
             results.push(chunks.step(g, at, &mut state)?);
@@ -127,10 +125,10 @@ impl Linear {
         let y = g.reshaped(y, &[batch, heads.max(query_heads), results.len() * layout.size, width])?;
         let y = part(g, y, 2, 0..length).and_then(|y| join_heads(g, y))?;
         let present = g.reshaped(state, &state_dims)?;
-        let mut outputs = vec![in_type(g, y, dtype)?, in_type(g, present, state_type)?];
+        let mut outputs = vec![g.in_type(y, dtype)?, g.in_type(present, state_type)?];
         if self.gives_states {
             let states = g.concat(&states, 3).and_then(|states| g.squeeze(states, [2]))?;
-            outputs.push(g.transpose(states, &[0, 2, 1, 3, 4]).and_then(|states| in_type(g, states, state_type))?);
+            outputs.push(g.transpose(states, &[0, 2, 1, 3, 4]).and_then(|states| g.in_type(states, state_type))?);
         }
         Ok(outputs)
     }
@@ -155,7 +153,7 @@ impl Layout {
         let [.., hidden] = g.dims_of::<3>(what, x)?;
         check_dims(g, what, x, &[self.batch, self.length, hidden])?;
         let (count, width) = (self.length.div_ceil(self.size), hidden / heads);
-        let mut x = widened(g, x).and_then(|x| split_heads(g, what, x, heads))?;
+        let mut x = g.widened(x).and_then(|x| split_heads(g, what, x, heads))?;
         x = g.pad(x, [0, 0, 0, 0, 0, 0, (count * self.size - self.length) as i64, 0])?;
         if heads < self.heads {
             x = g.unsqueeze(x, [2]).and_then(|x| g.expand(x, [(self.heads / heads) as i64, 1, 1]))?;
@@ -237,8 +235,7 @@ impl Decay {
         let (is_forwards, zero) = (g.unsqueeze(up_to, [2])?, g.number(0.0, totals));
         let between = g.sub(later, earlier).and_then(|between| g.select(is_forwards, between, zero))?;
         let sums = [totals, g.sub(whole, totals)?, whole, between];
-        let [since_start, until_end, whole, between] =
-            sums.map(|sum| in_type(g, sum, dtype).and_then(|sum| g.exp(sum)));
+        let [since_start, until_end, whole, between] = sums.map(|sum| g.in_type(sum, dtype).and_then(|sum| g.exp(sum)));
         Ok(Self { since_start: since_start?, until_end: until_end?, whole: whole?, between: between? })
     }
 }

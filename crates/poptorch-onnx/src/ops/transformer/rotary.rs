@@ -3,7 +3,7 @@
 use poptorch_ir::{Composer, TensorId};
 use poptorch_tensor::DType;
 
-use super::heads::{count, in_type, join_heads, nonzero, part, positions, refuse_flags, split_heads, widened};
+use super::heads::{count, join_heads, nonzero, part, positions, refuse_flags, split_heads};
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs};
@@ -47,7 +47,7 @@ pub(super) fn fused(n: &mut Node) -> Outputs {
         // A single id is that of the first token.
         if let (0 | 1, &[.., length, _]) = (g.dims(ids).rank(), &dims[..]) {
             let (first, steps) = (g.reshaped(ids, &[1, 1])?, positions(g, &[1, length])?);
-            ids = in_type(g, first, DType::I64).and_then(|first| g.add(first, steps))?;
+            ids = g.in_type(first, DType::I64).and_then(|first| g.add(first, steps))?;
         }
         let heads = rotary.heads.or_else(|| dims.last()?.checked_div(2 * half));
         let angles = [g.gather(cos, ids, 0)?, g.gather(sin, ids, 0)?];
@@ -87,8 +87,8 @@ pub(super) fn rotate(g: &mut Composer, x: TensorId, [cos, sin]: [TensorId; 2], p
     if 2 * half > width || g.dims(cos) != g.dims(sin) {
         return Err(g.refuse(format!("the two caches must be alike, with at most {} angles a token", width / 2)));
     }
-    let [cos, sin] = [cos, sin].map(|angles| widened(g, angles).and_then(|angles| g.unsqueeze(angles, [1])));
-    let (cos, sin, dtype, wide) = (cos?, sin?, g.dtype(x), widened(g, x)?);
+    let [cos, sin] = [cos, sin].map(|angles| g.widened(angles).and_then(|angles| g.unsqueeze(angles, [1])));
+    let (cos, sin, dtype, wide) = (cos?, sin?, g.dtype(x), g.widened(x)?);
     let (count, axes) = (half as i64, [-1]);
     let (a, b) = match pairs {
         Pairs::Halves => (part(g, wide, -1, 0..half)?, part(g, wide, -1, half..2 * half)?),
@@ -98,7 +98,7 @@ pub(super) fn rotate(g: &mut Composer, x: TensorId, [cos, sin]: [TensorId; 2], p
     let (a, b) = (g.sub(a_cos?, b_sin?)?, g.add(a_sin?, b_cos?)?);
     let sides = if pairs == Pairs::Halves { [a, b] } else { [g.unsqueeze(a, axes)?, g.unsqueeze(b, axes)?] };
     let turned = g.concat(&sides, -1).and_then(|turned| g.reshaped(turned, &[batch, heads, length, 2 * half]))?;
-    let turned = in_type(g, turned, dtype)?;
+    let turned = g.in_type(turned, dtype)?;
     if 2 * half == width {
         return Ok(turned);
     }

@@ -14,6 +14,7 @@ use poptorch_tensor::{DType, Scalar, Tensor, TensorType};
 
 pub(super) use self::sliding::average_settings;
 use super::elementwise::unary;
+use super::products::signed;
 use super::{Built, Table};
 use crate::error::Result;
 use crate::node::Node;
@@ -100,27 +101,9 @@ fn table(g: &mut Composer, dtype: DType, dims: &[usize], value: impl Fn(usize) -
     Ok(g.constant(Tensor::from_scalars(TensorType::new(dtype, dims), values)?))
 }
 
-/// The float tensor `x` in the type that it is computed in.
-fn widened(g: &mut Composer, x: TensorId) -> Built {
-    match g.dtype(x) {
-        DType::F16 | DType::BF16 => g.cast(x, DType::F32),
-        dtype if dtype.is_float() => Ok(x),
-        dtype => Err(g.refuse(format!("it takes floats, but was given {dtype}; cast them"))),
-    }
-}
-
-/// `x` in the element type of `like`.
-fn converted(g: &mut Composer, x: TensorId, like: TensorId) -> Built {
-    if g.dtype(x) == g.dtype(like) { Ok(x) } else { g.cast_like(x, like) }
-}
-
 fn with(g: &mut Composer, op: fn(&mut Builder, TensorId, TensorId) -> Built, x: TensorId, number: f64) -> Built {
     let number = g.number(number, x);
     op(g, x, number)
-}
-
-fn signed(sizes: &[usize]) -> Vec<i64> {
-    sizes.iter().map(|&size| i64::try_from(size).unwrap_or(i64::MAX)).collect()
 }
 
 /// A shape of `rank` axes that has `size` along `axis` and 1 along the others.

@@ -3,7 +3,7 @@
 use poptorch_ir::{Builder, Composer, ReducedAxes, TensorId};
 use poptorch_tensor::DType;
 
-use super::{converted, count, signed, widened, with};
+use super::{count, signed, with};
 use crate::node::Node;
 use crate::ops::{Built, Outputs, one};
 use crate::tensor::element_type;
@@ -109,8 +109,8 @@ fn in_full_precision(
     norm: impl Fn(&mut Composer, TensorId) -> Built + Send + Sync + 'static,
 ) -> Outputs {
     n.later([x], [], 1, move |g, [x], []| {
-        let wide = widened(g, x)?;
+        let wide = g.widened_float(x)?;
         let y = norm(g, wide)?;
-        Ok(vec![converted(g, y, x)?])
+        Ok(vec![g.in_type_of(y, x)?])
     })
 }

@@ -5,7 +5,7 @@ use poptorch_tensor::Shape;
 
 use super::pad::surround;
 use super::sliding::Sweeps;
-use super::{converted, count, known_sizes, signed, widened, with};
+use super::{count, known_sizes, signed, with};
 use crate::node::Node;
 use crate::ops::Outputs;
 
@@ -64,7 +64,7 @@ pub(super) fn col_to_im(n: &mut Node) -> Outputs {
                 targets = g.add(rows, positions)?;
             }
         }
-        let wide = if g.dtype(x).is_float() { widened(g, x)? } else { x };
+        let wide = if g.dtype(x).is_float() { g.widened_float(x)? } else { x };
         let (targets, dtype) = (g.reshaped(targets, &[taps * windows])?, g.dtype(wide));
         let (values, zeros) =
             (g.reshaped(wide, &[batch, padded[1], taps * windows])?, g.zeros(dtype, &signed(&padded)[..])?);
@@ -72,6 +72,6 @@ pub(super) fn col_to_im(n: &mut Node) -> Outputs {
         let sums = g.scatter(zeros, targets, values, 2, Combine::Add)?;
         let sums = g.reshaped(sums, &padded)?;
         let y = surround(g, sums, &amounts, None)?;
-        Ok(vec![converted(g, y, x)?])
+        Ok(vec![g.in_type_of(y, x)?])
     })
 }

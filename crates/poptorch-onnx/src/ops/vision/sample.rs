@@ -3,7 +3,7 @@
 use poptorch_ir::{Border, Builder, Composer, GridSample, Interpolation, Nearest, TensorId};
 
 use super::sliding::{Sweep, Sweeps};
-use super::{along, converted, count, known_sizes, table, widened, with};
+use super::{along, count, known_sizes, table, with};
 use crate::node::Node;
 use crate::ops::layers::sizes;
 use crate::ops::{Built, Outputs, one};
@@ -34,7 +34,7 @@ pub(super) fn affine_grid(n: &mut Node) -> Outputs {
         if size.len() != rank + 2 || size[0] != batch || columns != rank + 1 {
             return Err(g.refuse(format!("the size {size:?} needs a theta of shape [batch, axes, axes + 1]")));
         }
-        let (wide, spread) = (widened(g, theta)?, [&[batch][..], &vec![1; rank], &[rank]].concat());
+        let (wide, spread) = (g.widened_float(theta)?, [&[batch][..], &vec![1; rank], &[rank]].concat());
         let column = |g: &mut Composer, at: usize| {
             let column = g.slice(wide, [at as i64], [at as i64 + 1], [2], [])?;
             g.reshaped(column, &spread)
@@ -50,7 +50,7 @@ pub(super) fn affine_grid(n: &mut Node) -> Outputs {
             let steps = g.mul(coordinates, direction)?;
             grid = g.add(grid, steps)?;
         }
-        Ok(vec![converted(g, grid, theta)?])
+        Ok(vec![g.in_type_of(grid, theta)?])
     })
 }
 
@@ -80,31 +80,32 @@ pub(super) fn deform_conv(n: &mut Node) -> Outputs {
             }
         }
         let (images, count) = (batch * offset_groups, windows.iter().product());
-        let (wide, grid) = (widened(g, x)?, displaced(g, offsets, images, &sweeps)?);
+        let (wide, grid) = (g.widened_float(x)?, displaced(g, offsets, images, &sweeps)?);
         let wide = g.reshaped(wide, &[&[images, channels / offset_groups], image].concat())?;
         let mut samples = g.grid_sample(wide, grid, GridSample::new(Interpolation::Linear).in_pixels())?;
         if let Some(mask) = mask {
-            let (mask, shape) = (widened(g, mask)?, g.dims(samples).with(1, 1));
+            let (mask, shape) = (g.widened_float(mask)?, g.dims(samples).with(1, 1));
             let mask = g.reshaped(mask, &shape)?;
             samples = g.mul(samples, mask)?;
         }
-        let (samples, filters) = (g.reshaped(samples, &[batch, groups, each * taps, count])?, widened(g, filters)?);
+        let (samples, filters) =
+            (g.reshaped(samples, &[batch, groups, each * taps, count])?, g.widened_float(filters)?);
         let filters = g.reshaped(filters, &[groups, outputs / groups, each * taps])?;
         let y = g.matmul(filters, samples)?;
         let mut y = g.reshaped(y, &result(*outputs))?;
         if let Some(bias) = bias {
-            let bias = widened(g, bias)?;
+            let bias = g.widened_float(bias)?;
             let bias = g.reshaped(bias, &along(dims.rank(), 1, *outputs))?;
             y = g.add(y, bias)?;
         }
-        Ok(vec![converted(g, y, x)?])
+        Ok(vec![g.in_type_of(y, x)?])
     })
 }
 
 /// The grid `[images, taps…, windows…, coordinates]` of each tap's own position plus its offset.
 fn displaced(g: &mut Composer, offsets: TensorId, images: usize, sweeps: &[Sweep]) -> Built {
     let (taps, windows): (Vec<_>, Vec<_>) = sweeps.iter().map(|sweep| (sweep.taps, sweep.windows)).unzip();
-    let offsets = widened(g, offsets)?;
+    let offsets = g.widened_float(offsets)?;
     let offsets = g.reshaped(offsets, &[images, taps.iter().product(), sweeps.len(), windows.iter().product()])?;
     let mut coordinates = Vec::new();
     for (axis, sweep) in sweeps.iter().enumerate().rev() {

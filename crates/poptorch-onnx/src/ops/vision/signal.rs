@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use poptorch_ir::{Composer, Fourier, TensorId};
 use poptorch_tensor::DType;
 
-use super::{converted, known_floats, known_size, table, widened};
+use super::{known_floats, known_size, table};
 use crate::error::Result;
 use crate::node::Node;
 use crate::ops::{Built, Outputs};
@@ -53,18 +53,18 @@ pub(super) fn stft(n: &mut Node) -> Outputs {
         if step == 0 || !(1..=points).contains(&length) {
             return Err(g.refuse(format!("frames of {length}, {step} apart, do not fit a signal of {points} points")));
         }
-        let signal = widened(g, signal)?;
+        let signal = g.widened_float(signal)?;
         let mut frames = frames(g, signal, length, step)?;
         if let Some(window) = window {
             if *g.dims(window) != [length] {
                 return Err(g.refuse(format!("its window must be a vector of the frame's length, {length}")));
             }
-            let window = converted(g, window, frames)?;
+            let window = g.in_type_of(window, frames)?;
             let window = g.reshaped(window, &[length, 1])?;
             frames = g.mul(frames, window)?;
         }
         let y = g.dft(frames, 2, [length as i64], transform)?;
-        Ok(vec![converted(g, y, x)?])
+        Ok(vec![g.in_type_of(y, x)?])
     })
 }
 

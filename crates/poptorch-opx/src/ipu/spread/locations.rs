@@ -4,9 +4,6 @@ use poptorch_ir::{Role, State};
 use poptorch_options::{Options, TensorClass};
 use poptorch_tensor::TensorType;
 
-/// What the name of a weight's gradient accumulator starts with.
-pub(super) const ACCUMULATOR: &str = "Accum___";
-
 /// Where a tensor is between the parts that use it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(in crate::ipu) enum Keeping {
@@ -39,7 +36,7 @@ impl Keeping {
 pub(in crate::ipu) fn class_of(state: &State) -> Option<TensorClass> {
     match state.role {
         Role::Weight | Role::Buffer => Some(TensorClass::Weight),
-        Role::Optimizer if state.name.starts_with(ACCUMULATOR) => Some(TensorClass::Accumulator),
+        Role::Optimizer if state.accumulated_weight().is_some() => Some(TensorClass::Accumulator),
         Role::Optimizer if state.name.starts_with("Accl") => Some(TensorClass::Optimizer),
         _ => None,
     }

@@ -12,7 +12,7 @@ use poptorch_program::ipu::Collective;
 use poptorch_program::ipu::CollectiveKind::{self, AllGather, AllReduce, OwnShard, ReduceScatter};
 use poptorch_tensor::{DType, Shape, TensorType};
 
-use super::locations::{ACCUMULATOR, is_sharded};
+use super::locations::is_sharded;
 use super::{Execution, class_of};
 
 /// What the callee of a collective starts with. The number of replicas follows.
@@ -115,8 +115,7 @@ impl<'a> Replica<'a> {
         if is_sharded(state, options) {
             self.shards.insert(tensor, (new, true));
         } else if self.is_update && is_partial(state, self.execution) {
-            let weight = &state.name[ACCUMULATOR.len()..];
-            let weight = weight.rsplit_once("___part").map_or(weight, |(weight, _)| weight);
+            let weight = state.accumulated_weight().expect("only accumulators are partial");
             let is_akin =
                 |other: &State| other.name == weight || other.name.split_once("___").is_some_and(|it| it.1 == weight);
             let has_shards = self.graph.states().any(|(_, other)| is_akin(other) && is_sharded(other, options));

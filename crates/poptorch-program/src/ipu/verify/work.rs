@@ -76,7 +76,7 @@ fn check_grid(blocks: &Blocks) -> Checked {
 /// Returns the type in which the operand is stored.
 fn check_type(variable: &TileVariable, operand: &Operand, ty: &TensorType) -> Checked<DType> {
     let (stored, shape) = (variable.ty.dtype, operand.layout.shape());
-    let is_narrow = ty.dtype == DType::F32 && matches!(stored, DType::F16 | DType::BF16);
+    let is_narrow = ty.dtype == DType::F32 && stored.is_half();
     require((stored == ty.dtype || is_narrow) && *shape == ty.shape, || {
         format!("must be {ty} but is {stored}{shape} of `{}`; connect one of that type and shape", variable.name)
     })?;

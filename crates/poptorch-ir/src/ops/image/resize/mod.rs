@@ -6,7 +6,7 @@ use poptorch_tensor::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
 use self::taps::{Line, Taps};
-use super::{Built, TABLE_LIMIT, along, clamped, converted, numbers, positions, signed, total, widened};
+use super::{Built, TABLE_LIMIT, along, clamped, numbers, positions, signed, total};
 use crate::compose::{Composed, Composite};
 use crate::{Builder, Composer, GraphError, Ints, ReducedAxes, TensorId};
 
@@ -173,7 +173,7 @@ impl Resize {
         let dtype = g.dtype(x);
         let mut y = match dtype.is_integer() {
             true => g.cast(x, if dtype.size() < 4 { DType::F32 } else { DType::F64 })?,
-            false => widened(g, x)?,
+            false => g.widened_float(x)?,
         };
         for line in lines {
             y = weighted(g, y, line, &line.taps(self))?;
@@ -182,7 +182,7 @@ impl Resize {
             let ((low, high), whole) = (dtype.range(), g.round(y)?);
             y = clamped(g, whole, low.to_f64(), high.to_f64())?;
         }
-        converted(g, y, x)
+        g.in_type_of(y, x)
     }
 }
 

@@ -43,7 +43,7 @@ fn stored_types(graph: &Graph) -> Vec<DType> {
         for &output in node.outputs() {
             stored[output.index()] = match (dtype(graph, output), needs[output.index()], inherited) {
                 (DType::F32, Need::Variable, _) => DType::F32,
-                (DType::F32, _, Some(narrow)) if is_narrow(narrow) => narrow,
+                (DType::F32, _, Some(narrow)) if narrow.is_half() => narrow,
                 (DType::F32, Need::Rounded(narrow), _) if writes_once => narrow,
                 (own, ..) => own,
             };
@@ -98,7 +98,7 @@ fn need_of(expr: &Expr, arg: usize) -> Need {
     let Some(at) = expr.nodes().iter().position(|(node, _)| *node == ExprNode::Arg(arg)) else { return Need::Nothing };
     let readers = expr.nodes().iter().filter(|(node, _)| node.operands().any(|operand| operand == at));
     let needs = readers.map(|&(node, dtype)| match node {
-        ExprNode::Cast(_) if is_narrow(dtype) => Need::Rounded(dtype),
+        ExprNode::Cast(_) if dtype.is_half() => Need::Rounded(dtype),
         _ => Need::Values,
     });
     needs.fold(if expr.outputs().contains(&at) { Need::Values } else { Need::Nothing }, Need::and)
@@ -107,12 +107,8 @@ fn need_of(expr: &Expr, arg: usize) -> Need {
 /// Whether it does nothing but widen a 16-bit float to `f32`, or round an `f32` to one.
 fn is_conversion(expr: &Expr) -> bool {
     let &[(ExprNode::Arg(0), from), (ExprNode::Cast(0), to)] = expr.nodes() else { return false };
-    let converts = (is_narrow(from) && to == DType::F32) || (from == DType::F32 && is_narrow(to));
+    let converts = (from.is_half() && to == DType::F32) || (from == DType::F32 && to.is_half());
     converts && expr.args().len() == 1 && expr.outputs() == [1]
-}
-
-fn is_narrow(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
 }
 
 /// An open tensor is refused later, by name.

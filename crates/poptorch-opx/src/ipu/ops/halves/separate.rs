@@ -6,7 +6,7 @@ use poptorch_ir::{Builder, Graph, GraphError, NodeKind, Rewriter, TensorId};
 use poptorch_primitive::{Expr, ExprNode, Map, Primitive, Term};
 use poptorch_tensor::{DType, Tensor};
 
-use super::{dtype, is_conversion, is_narrow};
+use super::{dtype, is_conversion};
 
 /// `graph` with every widened copy of a 16-bit tensor made by a map that does nothing else.
 pub(in crate::ipu) fn separate(graph: &Graph) -> Result<Cow<'_, Graph>, GraphError> {
@@ -57,7 +57,7 @@ fn separate_outputs(
         _ => return Ok(None),
     };
     let source = |&output: &usize| match expr.nodes()[output] {
-        (ExprNode::Cast(from), DType::F32) if is_narrow(expr.nodes()[from].1) => from,
+        (ExprNode::Cast(from), DType::F32) if expr.nodes()[from].1.is_half() => from,
         _ => output,
     };
     let sources: Vec<_> = expr.outputs().iter().map(source).collect();

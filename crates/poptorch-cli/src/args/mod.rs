@@ -1,18 +1,21 @@
 //! The command line, and the checks that need nothing but it.
 
+mod session;
+pub(crate) mod values;
+
 use std::fmt;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Error, Result};
+use anyhow::Error;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use poptorch_compiler::Options;
 use poptorch_train::Loss;
 
+use self::session::SessionArgs;
+use self::values::{fraction, seconds, shape};
 use crate::data::{DataArgs, first_given};
 use crate::optimizer::{OptimizerArgs, ScheduleArgs};
-use crate::purpose::Purpose;
 use crate::replica_groups::ReplicaGroupArgs;
 use crate::report::Report;
 use crate::report_files::ReportFiles;
@@ -265,35 +268,6 @@ pub(crate) struct TrainingArgs {
     pub(crate) optimizer: OptimizerArgs,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Session")]
-pub(crate) struct SessionArgs {
-    /// Where the model runs [default: cpu; ipu-model for profile and fit]
-    #[arg(long, value_parser = ["cpu", "ipu-model", "sim", "offline-ipu", "ipu"])]
-    device: Option<String>,
-    /// The kind of IPU: ipu1, ipu2, ipu21, bow, or ipu:FILE for a description of one [default: ipu2]
-    #[arg(long, value_name = "VERSION")]
-    ipu_version: Option<String>,
-    /// IPUs for each replica, over which the model is split [default: 1]
-    #[arg(long, value_name = "N")]
-    ipus: Option<NonZeroUsize>,
-    /// Tiles of each IPU [default: all that it has]
-    #[arg(long, value_name = "N")]
-    tiles: Option<NonZeroUsize>,
-    /// Data-parallel replicas in this process [default: 1]
-    #[arg(long, value_name = "N")]
-    replicas: Option<NonZeroUsize>,
-    /// Threads that share a step [default: the cores that this process may use]
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
-    /// Read session options from a TOML file. --option and the other flags override it
-    #[arg(long = "options", value_name = "FILE")]
-    options_file: Option<PathBuf>,
-    /// Set any session option. `poptorch options` lists them
-    #[arg(long = "option", value_name = "KEY=VALUE", value_parser = pair)]
-    options: Vec<(String, String)>,
-}
-
 impl ModelArgs {
     /// The model's file, and that of any other weights.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
@@ -314,35 +288,6 @@ impl TrainingArgs {
     }
 }
 
-impl SessionArgs {
-    pub(crate) fn options(&self, purpose: Purpose) -> Result<Options> {
-        self.options_and(purpose, None)
-    }
-
-    /// With those that flags of `training` stand for.
-    pub(crate) fn training_options(&self, purpose: Purpose, training: &TrainingArgs) -> Result<Options> {
-        let accumulation = training.accumulate.map(|count| ("gradient_accumulation".to_owned(), count.to_string()));
-        self.options_and(purpose, accumulation)
-    }
-
-    fn options_and(&self, purpose: Purpose, other: Option<(String, String)>) -> Result<Options> {
-        let count = |count: Option<NonZeroUsize>| count.map(|count| count.to_string());
-        let spelt_out = [
-            ("device", self.device.clone()),
-            ("ipu_version", self.ipu_version.clone()),
-            ("num_ipus", count(self.ipus)),
-            ("tiles_per_ipu", count(self.tiles)),
-            ("replication_factor", count(self.replicas)),
-            ("threads", count(self.threads)),
-        ];
-        let spelt_out: Vec<_> = spelt_out.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-        let flags = spelt_out.iter().chain(&other).chain(&self.options);
-        let options = crate::options::gather(self.options_file.as_deref(), flags)?;
-        purpose.check(&options)?;
-        Ok(options)
-    }
-}
-
 /// A mistake in the command line, which exits with status 2.
 #[derive(Debug)]
 pub(crate) struct WrongCall(String);
@@ -358,22 +303,3 @@ impl fmt::Display for WrongCall {
 }
 
 impl std::error::Error for WrongCall {}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&value| value > 0.0 && value < 1.0).ok_or("give a number above 0 and below 1")
-}
-
-fn seconds(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&value| value > 0.0 && value <= 3600.0).ok_or("give a number above 0, up to 3600")
-}
-
-fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as KEY=VALUE")
-}
-
-fn shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
-    const FORM: &str = "write the input's name and sizes of 1 or more, as in x=1,3,224,224";
-    let (name, sizes) = text.rsplit_once('=').ok_or(FORM)?;
-    let sizes = sizes.split(',').map(|size| size.trim().parse().map(NonZeroUsize::get).map_err(|_| FORM));
-    Ok((name.into(), sizes.collect::<Result<_, _>>()?))
-}
