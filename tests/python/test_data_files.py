@@ -93,7 +93,9 @@ def test_a_run_applies_the_columns_scale_and_classes_of_its_training(tmp_path, p
     write_table(tmp_path / "train.csv", table)
     train("--input", "train.csv", "--labels", "kind", "--divide-by", 255, "--mean", 0.5, "--epochs", 30, "--lr", 0.05)
     poptorch("export", "out.onnx", "--output", "exported.onnx")
-    write_table(tmp_path / "later.csv", [[str(cell).upper() for cell in [at, *row[::-1]]] for at, row in enumerate(table)])
+    write_table(
+        tmp_path / "later.csv", [[str(cell).upper() for cell in [at, *row[::-1]]] for at, row in enumerate(table)]
+    )
     np.save(tmp_path / "ready.npy", PIXELS[:, None].astype(np.float32) / 255 - 0.5)
     poptorch("run", "out.onnx", "--input", "ready.npy", "--raw", "--output", "expected.npz")
     scores, classes = np.load(tmp_path / "expected.npz")["y"], ["007", "=cat", "Éléphant"]

@@ -84,7 +84,9 @@ def test_the_python_runs(tmp_path, monkeypatch):
 
 
 def test_both_ways_to_install_the_package_give_the_same():
-    top, own = (tomllib.loads((folder / "pyproject.toml").read_text()) for folder in [ROOT, ROOT / "crates/poptorch-py"])
+    top, own = (
+        tomllib.loads((folder / "pyproject.toml").read_text()) for folder in [ROOT, ROOT / "crates/poptorch-py"]
+    )
     paths = {"manifest-path": "crates/poptorch-py/Cargo.toml", "python-source": "crates/poptorch-py/python"}
     assert (top["project"], top["build-system"]) == (own["project"], own["build-system"])
     assert top["tool"]["maturin"] == own["tool"]["maturin"] | paths

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -349,6 +350,21 @@ def test_a_copy_of_an_optimizer_has_the_devices_state(kind, duplicate):
     second.model, second.optimizer = duplicate((first.model, first.optimizer))
     assert type(second.optimizer) is kind
     second.on_device(2).assert_like(first.on_device(2), exactly=True)
+
+
+def test_the_first_format_of_the_state_still_loads():
+    # The weights, optimizer, state dict and options of `Run(optim.AdamW, lr=0.1)` after two steps on the device.
+    path = Path(__file__).parents[2] / "fixtures/python-optimizer-version-1.pt"
+    weights, pickled, state, options = torch.load(path, weights_only=False)
+    expected = Run(torch.optim.AdamW, lr=0.1).on_host(4)
+    for loaded in [state, pickled.state_dict()]:
+        run = Run(optim.AdamW)
+        run.model.load_state_dict(weights)
+        run.optimizer.load_state_dict(loaded)
+        run.on_device(2, options).assert_like(expected)
+    assert options.random_seed == 7
+    with pytest.raises(RuntimeError, match="format version 2"):
+        run.optimizer.load_state_dict(state | {"format_version": 2})
 
 
 def test_the_state_dict_names_the_devices_tensors():

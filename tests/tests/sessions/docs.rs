@@ -115,7 +115,7 @@ fn the_pieces_on_sessions_run() -> Outcome {
     let graph = classifier(1)?.0;
     let mut options = Options::default().with_device_iterations(8).with_output_mode(OutputMode::Sum);
     options.set("accumulationFactor", "4")?;
-    let session = Compiler::new(graph).options(options).build()?;
+    let session = Compiler::new(graph).optimizer(AdamW::new(0.01)).options(options).build()?;
     assert_eq!(session.options().gradient_accumulation(), 4);
     Ok(())
 }

@@ -16,7 +16,7 @@ fn folder() -> Folder {
         let bytes = fs::read(folder.path(whole)).unwrap();
         fs::write(folder.path(name), &bytes[..bytes.len() - 20]).unwrap();
     }
-    fs::write(folder.path("table.csv"), "1,2\n").unwrap();
+    fs::write(folder.path("table.csv"), "a,b\n1,2\n3,x\n5,6\n").unwrap();
     folder.save("wide.npy", &[4, 3], &X);
     folder.save("flat.npy", &[12], &X);
     folder.save("none.npy", &[0, 2], &[0.0_f32; 0]);
@@ -49,7 +49,7 @@ fn bad_files_exit_with_1() {
             (RUN, "--input gone.npy", &["`gone.npy`", "no such file"]),
             (RUN, "--input x=cut.npy", &["`cut.npy`", "cut short"]),
             (RUN, "--input cut.npz", &["`cut.npz`", "cut short"]),
-            (RUN, "--input table.csv", &["`table.csv`", "not yet available"]),
+            (RUN, "--input table.csv", &["`table.csv`", "row 3, column 2"]),
             (RUN, "--input z=x.npy", &["no input named `z`", "`x`"]),
             (RUN, "--input wide.npy", &["`wide.npy` is f32[4,3]", "`x` takes f32[batch,2]", "reshape"]),
             (RUN, "--input flat.npy", &["`flat.npy` is f32[12]", "reshape"]),

@@ -169,6 +169,7 @@ impl Sample {
         }
         let Some(first) = wide.find(|row| is_full(row)) else { return Ok(None) };
         let recurs = |at: usize| self.rows.iter().filter(|row| row.cell(at) == first.cell(at)).count() > 1;
+        let is_stray = |at: usize| !first.cell(at).is_empty() && !recurs(at);
         let is_header = match self.counted_columns(first) {
             _ if hints.header == Some(Header::Present) => true,
             // pandas names columns 0, 1, 2 and so on, unless it is told their names.
@@ -177,7 +178,9 @@ impl Sample {
             {
                 true
             }
-            Some(columns) if columns.len() > 2 => return Err(TableProblem::MaybeHeader { line: first.line }.into()),
+            Some(columns) if columns.len() > 2 || (columns.len() == 2 && (columns.end..self.width).any(is_stray)) => {
+                return Err(TableProblem::MaybeHeader { line: first.line }.into());
+            }
             _ if numeric.is_empty() => self.rows.len() > 1 && !(0..self.width).any(recurs),
             _ => !is_data(first) && !numeric.iter().all(|&at| is_missing(first.cell(at))),
         };

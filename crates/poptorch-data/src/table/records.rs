@@ -32,14 +32,15 @@ pub(super) fn for_each(
 ) -> Result<(), FileProblem> {
     let mut builder = ReaderBuilder::new();
     builder.delimiter(delimiter).terminator(Terminator::Any(b'\n')).has_headers(false).flexible(true);
-    let (mut reader, mut record) = (builder.from_reader(text.take(LONGEST_ROW)), ByteRecord::new());
+    let (mut reader, mut record) =
+        (builder.from_reader(Ending { inner: text.take(LONGEST_ROW), is_reached: false }), ByteRecord::new());
     while reader.read_byte_record(&mut record).map_err(|error| FileProblem::decoding(error.into()))? {
         let line = reader.position().line() - 1;
         // Only an open quote lets a row run into the end of the text.
-        if reader.get_ref().limit() == 0 || (reader.is_done() && record.as_slice().ends_with(b"\n")) {
+        if reader.get_ref().is_reached {
             return Err(TableProblem::Endless { line: record.position().map_or(line, csv::Position::line) }.into());
         }
-        reader.get_mut().set_limit(LONGEST_ROW);
+        reader.get_mut().inner.set_limit(LONGEST_ROW);
         let cells = record.iter().map(|cell| str::from_utf8(cell).map(trimmed));
         let mut cells = cells.collect::<Result<Vec<_>, _>>().map_err(|_| TableProblem::Encoding { line })?;
         if delimiter == b' ' {
@@ -57,6 +58,18 @@ fn trimmed(cell: &str) -> &str {
     let bare = cell.trim();
     let unquoted = bare.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|_| cell.starts_with(' '));
     unquoted.map_or(bare, str::trim)
+}
+
+/// Notes when its reader has no more to give.
+struct Ending<R> {
+    inner: R,
+    is_reached: bool,
+}
+
+impl<R: Read> Read for Ending<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.inner.read(bytes).inspect(|&count| self.is_reached = count == 0)
+    }
 }
 
 /// The parser counts only line feeds as lines.

@@ -54,7 +54,7 @@ fn each_way_to_save_a_table_gives_the_same_values() {
         format!("Report;;\n\n{}", clean.replace(',', ";").replace('.', ",")),
         clean.replace('\n', "\n\n,,\n"),
         clean.replace('\n', ",\n"),
-        format!("0,1,label\n{}", ROWS.replace("-2", "-2.0").replace("3,", "3.0,")),
+        format!("0,1,label\n{}", ROWS.replace("-2", "-2.0").replace("3,", "3.0,").replace("1200", "1200.0")),
         ",a,b,label\n0,1.5,-2,cat\n1,0.25,1200,dog\n2,3,0.5,cat\n".into(),
         ",0,1,2\n0,1.5,-2,cat\n1,0.25,1200,dog\n2,3,0.5,cat\n".into(),
         "Unnamed: 0,a,b,label\n0,1.5,-2,cat\n1,0.25,1200,dog\n2,3,0.5,cat\n".into(),
@@ -92,6 +92,8 @@ fn what_is_wrong_or_in_doubt_is_named_with_its_row_and_column() {
         (b"a;b;y\n1,5;2.345;0\n3;4;1\n", "`2.345` may be a fraction"),
         (b"a;b;y\n1,5;2.5;0\n3;4;1\n", "`2.5` has another decimal mark"),
         (b"0,1,2\n5,3,1\n4,4,0\n", "row 1 counts 0, 1, 2"),
+        (b"0,1,kind\n5,3,u\n4,4,v\n", "row 1 counts 0, 1, 2"),
+        (b"a,b,y\n1,2,u\n3,4,\"v", "row 3 opens a quote"),
         (b"\n\n", "no table with a row of data"),
     ] {
         let message = read(text, &TableHints::default()).unwrap_err().to_string();

@@ -6,16 +6,26 @@ use super::{MAX_LANES, Simd};
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<const N: usize>;
 
+impl<const N: usize> Portable<N> {
+    /// The wider vectors are only for tests. Inlining their operations would take most of the time of a build.
+    #[inline(always)]
+    fn operation<R>(self, work: impl FnOnce() -> R) -> R {
+        if N <= 4 { work() } else { self.compile(work) }
+    }
+}
+
 macro_rules! lanewise {
     ($($name:ident($($arg:ident),*) -> $Output:ident = $value:expr;)*) => {$(
         #[inline(always)]
         fn $name(self, $($arg: [f32; N]),*) -> Self::$Output {
-            let mut result = [Default::default(); N];
-            for (lane, result) in result.iter_mut().enumerate() {
-                $(let $arg = $arg[lane];)*
-                *result = $value;
-            }
-            result
+            self.operation(#[inline(always)] || {
+                let mut result = [Default::default(); N];
+                for (lane, result) in result.iter_mut().enumerate() {
+                    $(let $arg = $arg[lane];)*
+                    *result = $value;
+                }
+                result
+            })
         }
     )*};
 }
@@ -50,7 +60,7 @@ impl<const N: usize> Simd for Portable<N> {
     #[inline]
     unsafe fn load_first(self, from: *const f32, count: usize) -> [f32; N] {
         // SAFETY: promised by the caller.
-        from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { 0.0 })
+        self.operation(|| from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { 0.0 }))
     }
 
     #[inline]
@@ -80,7 +90,7 @@ impl<const N: usize> Simd for Portable<N> {
 
     #[inline(always)]
     fn select(self, mask: [bool; N], a: [f32; N], b: [f32; N]) -> [f32; N] {
-        from_fn(|lane| if mask[lane] { a[lane] } else { b[lane] })
+        self.operation(|| from_fn(|lane| if mask[lane] { a[lane] } else { b[lane] }))
     }
 
     #[inline(always)]
@@ -90,12 +100,14 @@ impl<const N: usize> Simd for Portable<N> {
 
     #[inline(always)]
     fn permute(self, x: [f32; N], lanes: &[u32; MAX_LANES]) -> [f32; N] {
-        from_fn(|lane| x[lanes[lane] as usize % N])
+        self.operation(|| from_fn(|lane| x[lanes[lane] as usize % N]))
     }
 
     #[inline]
     fn transpose(self, square: &mut [[f32; N]; MAX_LANES]) {
-        let rows: [[f32; N]; N] = from_fn(|row| square[row]);
-        (0..N).for_each(|column| square[column] = from_fn(|row| rows[row][column]));
+        self.operation(|| {
+            let rows: [[f32; N]; N] = from_fn(|row| square[row]);
+            (0..N).for_each(|column| square[column] = from_fn(|row| rows[row][column]));
+        });
     }
 }

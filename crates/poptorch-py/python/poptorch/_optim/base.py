@@ -86,6 +86,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads what `state_dict()` returned. A wrapped model receives it before its next step."""
+        _check_version(state_dict)
         if "ipu_state" not in state_dict or "ipu_param" not in state_dict:
             raise RuntimeError(
                 "Only IPU optimizer states can be loaded, and this has no `ipu_state` and `ipu_param`; to go on from "
@@ -107,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **own, **_device_entries(custody.named, custody.hyperparameters())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _check_version(state)
         super().__setstate__({key: value for key, value in state.items() if key not in ("ipu_state", "ipu_param")})
         self._adopt(state.get("ipu_state"), state.get("ipu_param"))
 
@@ -115,6 +117,14 @@ class Optimizer(torch.optim.Optimizer):
             custody = custody_of(self)
             custody.move(self, Newest.LOADED, dict(state))
             custody.loaded_hyperparameters = dict(hyperparameters or {})
+
+
+def _check_version(state: dict[str, Any]) -> None:
+    """The first format has PopTorch's keys alone, so only later ones name their version."""
+    if (version := state.get("format_version", 1)) != 1:
+        raise RuntimeError(
+            f"The optimizer's state has format version {version}, and this release reads only 1; upgrade poptorch"
+        )
 
 
 def _device_entries(state: Named | None, hyperparameters: Named | None) -> dict[str, Named | None]:
