@@ -8,11 +8,13 @@ timed by the lines of the log.
 """
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -40,15 +42,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     work = WORKLOADS[args.workload]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         export(work, Path(folder))
-        rounds = [[seconds(args.command, work, folder, ranks) for ranks in (1, 2)] for _ in range(args.rounds)]
-    one, two = zip(*rounds, strict=True)
-    ratios = sorted(2 * alone / together for alone, together in rounds)
-    print(f"one rank   {1e3 * statistics.median(one):6.1f} ms a step, {1e3 * min(one):.1f} in the fastest run")
-    print(f"two ranks  {1e3 * statistics.median(two):6.1f} ms a step, {1e3 * min(two):.1f} in the fastest run")
-    print(f"{statistics.median(ratios):.2f} times the rows a second ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    print(f"{2 * min(one) / min(two):.2f} times in the fastest runs")
+        run = functools.partial(seconds, args.command, work, folder)
+        rounds = [(run(1), max(pool.map(run, [None, None])), run(2)) for _ in range(args.rounds)]
+    one, apart, together = zip(*rounds, strict=True)
+    print(f"{'one rank':34} {1e3 * statistics.median(one):6.1f} ms a step, {1e3 * min(one):.1f} in the fastest run")
+    for case, two in [("two processes, exchanging nothing", apart), ("two ranks", together)]:
+        gains = sorted(2 * alone / paired for alone, paired in zip(one, two, strict=True))
+        print(f"{case:34} {1e3 * statistics.median(two):6.1f} ms a step, {1e3 * min(two):.1f} in the fastest run")
+        print(f"  {statistics.median(gains):.2f} times the rows a second ({gains[0]:.2f} to {gains[-1]:.2f})")
+        print(f"  {2 * min(one) / min(two):.2f} times in the fastest runs")
 
 
 def export(work: Workload, folder: Path) -> None:
@@ -62,9 +66,9 @@ def export(work: Workload, folder: Path) -> None:
     np.savez(folder / "data.npz", x=torch.cat(batches).numpy(), labels=example[1].repeat(len(batches), 1).numpy())
 
 
-def seconds(command: Path, work: Workload, folder: str, ranks: int) -> float:
-    """The mean time of a step in one short run."""
-    launcher = [*MPIRUN.split(), *["--allow-run-as-root"] * (os.geteuid() == 0), "-n", str(ranks)]
+def seconds(command: Path, work: Workload, folder: str, ranks: int | None) -> float:
+    """The mean time of a step in one short run, which has no launcher if it has no `ranks`."""
+    launcher = [*MPIRUN.split(), *["--allow-run-as-root"] * (os.geteuid() == 0), "-n", str(ranks)] if ranks else []
     train = f"train model.onnx --input data.npz --loss output:loss --optimizer {work.optimizer} --threads 1 --json"
     files = f"--steps {WARM_UP + STEPS} --log /dev/stdout --save /dev/null"
     words = [*launcher, str(command.resolve()), *train.split(), *files.split()]
