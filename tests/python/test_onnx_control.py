@@ -218,6 +218,12 @@ REFUSED = {
         + ["Neg of a sequence", "ai.onnx.ml.Scaler", "op Hidden", "op Buried"],
     ),
     "a cycle": ("(float[2] x) => (float[2] y) { y = Add(x, b)  b = Neg(y) }", ["reads `b`"]),
+    "billions of trips that cannot be rolled": (
+        """(float[2] x) => (float[] y) <int64 n = {4294967296}, int64[1] one = {1}> {
+            y = Loop(n, "", x) <body = b (int64 i, bool c, float[] a) => (bool d, float[] o) {
+                d = Identity(c)  end = Add(i, one)  s = Slice(x, one, end)  t = ReduceSum(s)  o = Add(a, t) }> }""",
+        ["does not end within 100000 trips"],
+    ),
     "a position": (
         "(float[2] x) => (float[] y) <int64 at = {2}> { s = SplitToSequence(x)  y = SequenceAt(s, at) }",
         ["position 2 is outside a sequence of 2"],

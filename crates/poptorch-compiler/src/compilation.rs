@@ -87,7 +87,7 @@ impl Compilations {
     ) -> Result<StepGraphs, Error> {
         let folder = self.cache_dir.as_ref().filter(|_| specialised.is_none());
         let entry = folder.map(|folder| CacheEntry::new(folder, task, types, &self.options));
-        if let Some(graphs) = entry.as_ref().filter(|_| !diagnostics.dumps()).and_then(CacheEntry::read) {
+        if let Some(graphs) = entry.as_ref().filter(|_| !diagnostics.dumps()).and_then(|entry| entry.read(task)) {
             return Ok(graphs);
         }
         let watcher = Arc::clone(diagnostics);

@@ -17,6 +17,9 @@ const UNLIMITED: u64 = i32::MAX as u64;
 /// Unrolling takes memory for each trip, and the loop may never end.
 const MOST_UNROLLED: u64 = 100_000;
 
+/// A loop that must outlast [`MOST_UNROLLED`] gets this many trips for its shapes to settle, so that it can be rolled.
+const SETTLED: u64 = 1 << 10;
+
 /// A loop between two trips.
 struct Progress<'a> {
     body: &'a Graph,
@@ -73,7 +76,7 @@ impl Composer<'_> {
             if is_due && (is_long || self.graph.constant(at.condition).is_none()) && self.roll(&mut at, limit)? {
                 break;
             }
-            if !self.unroll_trip(&mut at)? {
+            if !self.unroll_trip(&mut at, limit)? {
                 break;
             }
         }
@@ -87,7 +90,7 @@ impl Composer<'_> {
     }
 
     /// Adds one more trip, unless the condition has ended the loop.
-    fn unroll_trip(&mut self, at: &mut Progress) -> Result<bool, GraphError> {
+    fn unroll_trip(&mut self, at: &mut Progress, limit: u64) -> Result<bool, GraphError> {
         let latest = at.stacks.iter().filter_map(|parts| parts.last().copied());
         let results: Vec<_> = at.carried.iter().map(|&x| self.last_item(x)).chain(latest).collect();
         self.begin_op();
@@ -97,9 +100,11 @@ impl Composer<'_> {
         if !is_true(&goes_on) {
             return Ok(false);
         }
-        if at.trip == MOST_UNROLLED {
+        let is_constant = self.graph.constant(at.condition).is_some();
+        let is_doomed = at.trip == SETTLED && limit > MOST_UNROLLED && is_constant && has_fixed_condition(at.body);
+        if is_doomed || at.trip == MOST_UNROLLED {
             return Err(self.refuse(format!(
-                "it has not ended after {MOST_UNROLLED} trips, which is all that a loop may take if it is trained or \
+                "it does not end within {MOST_UNROLLED} trips, which is all that a loop may take if it is trained or \
                  its shapes change; check its condition and its number of trips"
             )));
         }
@@ -200,6 +205,12 @@ impl Composer<'_> {
         let x = self.with_pinned(&[x])[0];
         self.reshaped(x, &[])
     }
+}
+
+/// Whether the condition that `body` gives depends on nothing that it takes.
+fn has_fixed_condition(body: &Graph) -> bool {
+    let needed = body.ancestors(body.outputs().take(1).map(|(_, condition)| condition));
+    body.inputs().all(|(input, _)| !needed[body.producer(input).index()])
 }
 
 fn is_true(value: &Tensor) -> bool {

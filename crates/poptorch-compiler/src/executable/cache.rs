@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::RELEASE;
 use super::file::{self, Purpose};
 use super::identity::hash;
+use super::misfit::misfit;
 use crate::diagnostics::{make_folder, warn};
 use crate::task::{StepGraphs, Task};
 use crate::{Options, TensorType};
@@ -26,14 +27,17 @@ impl<'a> CacheEntry<'a> {
         Self { folder, path, purpose, options }
     }
 
-    pub(crate) fn read(&self) -> Option<StepGraphs> {
+    pub(crate) fn read(&self, task: &Task) -> Option<StepGraphs> {
         if !self.path.exists() {
             return None;
         }
         let problem = match file::read(&self.path).map(|mut contents| contents.programs.pop()) {
             Ok(Some((purpose, graphs))) if purpose.to_json() == self.purpose.to_json() => {
-                tracing::info!(path = %self.path.display(), "found in the cache");
-                return Some(graphs);
+                let Some(problem) = misfit(task, &purpose.input_types(), &graphs) else {
+                    tracing::info!(path = %self.path.display(), "found in the cache");
+                    return Some(graphs);
+                };
+                format!("{} is damaged: {problem}", self.path.display())
             }
             Ok(_) => format!("{} holds another program", self.path.display()),
             Err(error) => error.to_string(),

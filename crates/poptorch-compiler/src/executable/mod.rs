@@ -5,6 +5,7 @@ mod container;
 mod error;
 mod file;
 mod identity;
+mod misfit;
 
 use std::path::Path;
 use std::time::Instant;
@@ -13,6 +14,7 @@ pub(crate) use cache::CacheEntry;
 pub use error::ExecutableError;
 use file::Purpose;
 pub use identity::Identity;
+use misfit::misfit;
 
 use crate::compiled::Compiled;
 use crate::task::{StepGraphs, Task};
@@ -47,13 +49,13 @@ impl Session {
     /// attributes may differ. The file is trusted as a program is: its checksum finds only damage.
     pub fn load_executable(&mut self, path: impl AsRef<Path>) -> Result<Vec<u8>, Error> {
         let contents = file::read(path.as_ref())?;
-        contents.programs.iter().try_for_each(|(purpose, _)| self.check_purpose(path.as_ref(), purpose))?;
+        contents.programs.iter().try_for_each(|(purpose, graphs)| self.check(path.as_ref(), purpose, graphs))?;
         self.compilations.check_engine()?;
         contents.programs.iter().try_for_each(|(purpose, graphs)| self.install(purpose, graphs))?;
         Ok(contents.metadata)
     }
 
-    fn check_purpose(&self, path: &Path, purpose: &Purpose) -> Result<(), ExecutableError> {
+    fn check(&self, path: &Path, purpose: &Purpose, graphs: &StepGraphs) -> Result<(), ExecutableError> {
         let mismatch = |[what, saved, found]: [&str; 3]| ExecutableError::Mismatch {
             path: path.into(),
             what: what.into(),
@@ -62,7 +64,9 @@ impl Session {
         };
         let needed = if purpose.mode.trains() { "an optimizer" } else { "a loss" };
         let task = self.task(purpose.mode).ok_or_else(|| mismatch([needed, "present", "absent"]))?;
-        purpose.identity.difference(&Identity::of(task, &self.options)).map(mismatch).map_or(Ok(()), Err)
+        purpose.identity.difference(&Identity::of(task, &self.options)).map(mismatch).map_or(Ok(()), Err)?;
+        let problem = misfit(task, &purpose.input_types(), graphs);
+        problem.map_or(Ok(()), |problem| Err(ExecutableError::Corrupt { path: path.into(), problem }))
     }
 
     fn install(&mut self, purpose: &Purpose, graphs: &StepGraphs) -> Result<(), Error> {
