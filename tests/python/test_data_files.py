@@ -168,7 +168,7 @@ def test_an_image_folder_trains_with_torchvisions_classes(tmp_path, poptorch, ph
     np.save(tmp_path / "classes.npy", photos.targets)
     assert train("--input", "ready.npy", "--labels", "classes.npy") == train("--input", "photos", "--mean", 0.5)
     # An array of floats is not scaled a second time.
-    scores = mirror(None, "ready.npy", model="out.onnx")
+    scores = mirror(None, "ready.npy", "--raw", model="out.onnx")
     report = json.loads(poptorch("run", "out.onnx", "--input", "photos", "--output", "out.csv", "--json").stdout)
     assert report["classes"] == photos.classes == ["10", "9", "Zebra"]
     files = [os.path.relpath(path, photos.root) for path, _ in photos.samples]
@@ -218,3 +218,66 @@ def test_data_that_is_larger_than_the_memory_trains_and_runs(tmp_path, logged_lo
     assert np.array_equal(np.load(tmp_path / "out.npz")["y"][:, 0], 2 * x[:, -1])
     assert np.mean(logged_losses()) == pytest.approx(np.mean(np.square(2 * x[:, -1])), rel=1e-5)
     (tmp_path / "x.npy").unlink()
+
+
+def test_a_table_labels_images_by_their_names(tmp_path, poptorch, train):
+    (tmp_path / "flat").mkdir()
+    for number, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels).save(tmp_path / f"flat/{number}.png")
+    np.save(tmp_path / "sorted.npy", samples.LABELS[sorted(range(24), key=lambda number: f"{number}.png")])
+    expected = train("--input", "flat", "--labels", "sorted.npy")
+    for name in ["{}.png", "{}", "data\\flat\\{}.png"]:
+        rows = [[name.format(number), "uvw"[label]] for number, label in enumerate(samples.LABELS)]
+        write_table(tmp_path / "labels.csv", [["file", "kind"], *rows])
+        assert train("--input", "flat", "--labels", "labels.csv") == expected, name
+    write_table(tmp_path / "labels.csv", [["file", "kind"], *rows[1:]])
+    line = "train model.onnx --input flat --save out.onnx --labels"
+    assert "`0.png` has 0 rows" in poptorch(*line.split(), "labels.csv", status=1).stderr
+    assert "in the order of their names" in poptorch(*line.split(), "y.npy").stderr
+
+
+def test_an_archive_may_hold_other_arrays(tmp_path, poptorch, train):
+    expected, x = train("--input", "x.npy", "--labels", "y.npy"), np.load(tmp_path / "x.npy")
+    np.savez(tmp_path / "all.npz", x_test=x[:3], x_train=x, y_train=samples.LABELS, names=NAMES, x=np.array([{}]))
+    for labels in ["y_train", "all.npz:y_train"]:
+        assert train("--input", "x=all.npz:x_train", "--labels", labels) == expected
+    for flags, words in [
+        ("all.npz --labels y_train", "pickle"),
+        ("all.npz:x_train --labels names", "strings"),
+        ("all.npz:z --labels y_train", "choose among `x_test`"),
+    ]:
+        assert words in poptorch(*f"train model.onnx --save o.onnx --input {flags}".split(), status=1).stderr.lower()
+
+
+def test_floats_for_a_model_of_bytes_are_not_scaled_by_guess(tmp_path, poptorch, train, mirror):
+    np.save(tmp_path / "bytes.npy", PIXELS)
+    train("--input", "bytes.npy", "--labels", "y.npy", "--divide-by", 255, "--mean", 0.5)
+    expected, line = mirror(None, "bytes.npy", model="out.onnx"), "run out.onnx --input x.npy --output one.npy"
+    assert "--divide-by 1 if" in poptorch(*line.split(), status=1).stderr
+    poptorch(*line.split(), "--divide-by", 1)
+    np.testing.assert_allclose(np.load(tmp_path / "one.npy"), expected, atol=1e-6)
+    train("--input", "bytes.npy", "--labels", "y.npy", "--divide-by", 255)
+    assert "taken to be divided already" in poptorch(*line.split()).stderr
+
+
+def test_columns_that_numbers_name_are_found_again(tmp_path, train, mirror):
+    table = [[*range(400, 560, 10), "y"], *np.column_stack([PIXELS.reshape(24, 16), samples.LABELS])]
+    write_table(tmp_path / "waves.csv", table)
+    train("--input", "waves.csv", "--labels", "y")
+    write_table(tmp_path / "later.csv", [row[15::-1] for row in table])
+    np.save(tmp_path / "plain.npy", PIXELS.astype(np.float32))
+    assert np.array_equal(mirror(None, "later.csv", model="out.onnx"), mirror(None, "plain.npy", model="out.onnx"))
+
+
+def test_one_column_may_have_decimal_commas(tmp_path, mirror):
+    (tmp_path / "one.csv").write_text("a\n1,5\n2,25\n3\n")
+    assert mirror([1], "one.csv", "--decimal", "comma").tolist() == [[1.5], [2.25], [3]]
+
+
+def test_a_cut_jpeg_is_refused_and_pixels_that_look_like_text_are_not(tmp_path, poptorch, mirror):
+    Image.new("L", (4, 4), ord("A")).save(tmp_path / "grey.pgm")
+    np.testing.assert_allclose(mirror([1, 4, 4], "grey.pgm"), np.full((1, 1, 4, 4), ord("A") / 255))
+    Image.fromarray(np.tile(PIXELS.reshape(16, 24), (4, 4))).save(tmp_path / "whole.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:-300])
+    mirror([1, 4, 4], "whole.jpg")
+    assert "cut short" in poptorch("run", "mirror.onnx", "--input", "cut.jpg", "--output", "o.npz", status=1).stderr

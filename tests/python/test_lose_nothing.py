@@ -1,5 +1,6 @@
 """Runs that are killed, stopped or short of room, files that are damaged, and models past the limits."""
 
+import functools
 import os
 import random
 import signal
@@ -33,7 +34,10 @@ def start(tmp_path):
             np.save(folder / "y.npy", samples.LABELS)
         command = ["sh", "-c", f'{limits}\nexec "$@"', "sh", os.path.abspath(os.environ["POPTORCH_BIN"])]
         words = [*command, *TRAIN.split(), *flags.split()]
-        return subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        # The tests may themselves run under `nohup`.
+        heed = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        return subprocess.Popen(words, cwd=folder, text=True, preexec_fn=heed, **streams)
 
     return in_folder
 
@@ -87,6 +91,7 @@ def test_a_run_that_is_killed_at_fifty_random_moments_ends_with_the_same_bits(st
     [
         (signal.SIGINT, "--checkpoint c --checkpoint-every 1000000000", "c"),
         (signal.SIGTERM, "", "out.onnx.checkpoint"),
+        (signal.SIGHUP, "--checkpoint c", "c"),
     ],
 )
 def test_a_signal_saves_the_last_step_and_stops(start, tmp_path, sent, flags, file):
@@ -100,6 +105,34 @@ def test_a_signal_saves_the_last_step_and_stops(start, tmp_path, sent, flags, fi
     assert not (tmp_path / "stopped/out.onnx").exists() and (tmp_path / "stopped" / file).exists()
     assert_ends_as_if_never_stopped(start, tmp_path, f"--checkpoint {file} --resume")
     assert not (tmp_path / "plain/out.onnx.checkpoint").exists()
+
+
+def test_a_hang_up_that_is_ignored_stays_so(start, tmp_path):
+    run = start("stopped", FOR_EVER, "trap '' HUP")
+    wait_for_step(run, tmp_path / "stopped", 5)
+    run.send_signal(signal.SIGHUP)
+    wait_for_step(run, tmp_path / "stopped", logged_steps(tmp_path / "stopped") + 50)
+    run.terminate()
+    finish(run, 128 + signal.SIGTERM)
+
+
+def test_a_run_that_starts_afresh_destroys_nothing(start, tmp_path):
+    finish(start("run", "--checkpoint c --steps 9"))
+    before = (tmp_path / "run/c").read_bytes()
+    assert "kept as `c.previous`" in finish(start("run", "--checkpoint c --steps 7"))
+    assert (tmp_path / "run/c.previous").read_bytes() == before != (tmp_path / "run/c").read_bytes()
+    (tmp_path / "run/notes").write_text("mine")
+    assert "it is not a checkpoint" in finish(start("run", "--checkpoint notes"), 1)
+    assert (tmp_path / "run/notes").read_text() == "mine"
+
+
+def test_other_first_weights_are_refused_unless_they_are_the_checkpoints_own(start, tmp_path):
+    finish(start("run", "--checkpoint c --steps 3 --save-weights three.safetensors"))
+    finish(start("run", "--checkpoint c --resume --steps 6"))
+    resume = "--checkpoint c --resume --steps 9"
+    assert "the first weights" in finish(start("run", f"{resume} --weights three.safetensors"), 1)
+    os.replace(tmp_path / "run/out.onnx", tmp_path / "run/model.onnx")
+    finish(start("run", resume))
 
 
 def test_a_checkpoint_that_finds_no_room_leaves_the_last_one_whole(start, tmp_path):

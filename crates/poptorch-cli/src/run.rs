@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use poptorch_compiler::{Compiler, Options, Outputs, StepIo};
-use poptorch_data::{Batch, Dataset, Order, load_ahead, write_npz};
+use poptorch_data::{Batch, Dataset, Order, load_ahead, write_npy, write_npz};
 use poptorch_ir::Graph;
 use poptorch_tensor::Tensor;
 use poptorch_train::{TrainError, open_batch};
@@ -45,6 +45,12 @@ pub(crate) fn run(args: &RunArgs) -> Result<Report> {
     let outputs = outputs.with_context(|| format!("cannot run `{}`", args.model.path.display()))?;
     match predictions::is_table(&args.output) {
         true => predictions::save(&args.output, &outputs, &given, threshold)?,
+        false if args.output.extension().is_some_and(|end| end == "npy") => {
+            match outputs.iter().collect::<Vec<_>>()[..] {
+                [(_, output)] => write_npy(&args.output, output)?,
+                _ => return Err(wrong_call("an .npy file holds one array; give --output a name that ends in .npz")),
+            }
+        }
         false => write_npz(&args.output, outputs.iter())?,
     }
 

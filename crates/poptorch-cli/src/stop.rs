@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM, which let training finish its step and save.
+//! Ctrl-C, SIGTERM and a hang-up, which let training finish its step and save.
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ impl Stop {
     /// `rank` is this process's, if it is one of several.
     pub(crate) fn listen(rank: Option<usize>) -> Result<Self> {
         let stop = Self { signal: Arc::default(), is_training: Arc::default() };
-        for signal in [SIGINT, SIGTERM] {
+        for signal in heeded() {
             signal_hook::flag::register_usize(signal, Arc::clone(&stop.signal), signal as usize)
                 .context("cannot listen for signals")?;
         }
@@ -45,7 +45,7 @@ impl Stop {
 
     /// A rank that has had no signal of its own was stopped by another's.
     pub(crate) fn error(&self, message: String) -> anyhow::Error {
-        let signal = if self.signal.load(SeqCst) == SIGINT as usize { SIGINT } else { SIGTERM };
+        let signal = Some(self.signal.load(SeqCst)).filter(|&signal| signal != 0).unwrap_or(SIGTERM as usize);
         Stopped { signal: signal as u8, message }.into()
     }
 }
@@ -65,6 +65,14 @@ impl fmt::Display for Stopped {
 
 impl std::error::Error for Stopped {}
 
+/// A hang-up counts only where it is known not to be ignored, as it is under `nohup`.
+fn heeded() -> impl Iterator<Item = i32> {
+    const SIGHUP: i32 = 1;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    [SIGINT, SIGTERM].into_iter().chain(ignored.filter(|mask| mask & 1 << (SIGHUP - 1) == 0).map(|_| SIGHUP))
+}
+
 /// Ends the process where waiting for the step would not do.
 #[cfg(unix)]
 fn watch(rank: Option<usize>, is_training: Arc<AtomicBool>) -> std::io::Result<()> {
@@ -77,14 +85,14 @@ fn watch(rank: Option<usize>, is_training: Arc<AtomicBool>) -> std::io::Result<(
     /// When a rank dies, the launcher's signal finds the others waiting for it inside MPI.
     const PATIENCE: Duration = Duration::from_secs(60);
 
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let mut signals = signal_hook::iterator::Signals::new(heeded())?;
     let listen = move || {
         let mut first = None;
         for signal in signals.forever() {
             if let Some(rank) = rank {
                 let message = format!(
                     "error: rank {rank}: told to stop, because another rank has died or the job was cancelled; \
-                     any checkpoint is whole, and --resume goes on from it\n"
+                     this update is saved only if the launcher waits for it, and any earlier checkpoint is whole\n"
                 );
                 let _ = io::stderr().write_all(message.as_bytes());
                 thread::sleep(if is_training.load(SeqCst) { PATIENCE } else { Duration::ZERO });

@@ -77,7 +77,7 @@ pub enum FileProblem {
     Foreign,
     #[error("it is {found}; {cure}")]
     Lookalike { found: &'static str, cure: &'static str },
-    #[error("it has changed since it was opened; keep it as it is while it is in use, and start again")]
+    #[error("it has changed since it was opened; keep it as it is while it is in use")]
     Changed,
     #[error("its temporary copy cannot be written ({0}); set TMPDIR to a folder on a disk with room for it")]
     Temporary(io::Error),
@@ -142,7 +142,7 @@ pub enum TableProblem {
     Cell { line: u64, column: String, problem: String, cure: &'static str },
     #[error("row {line}, column {column}: `{cell}` may be a fraction or thousands; say which the decimal mark is")]
     DecimalInDoubt { line: u64, column: String, cell: String },
-    #[error("row {line} counts 0, 1, 2 and so on, and may be data or the columns' names; say if there is a header")]
+    #[error("row {line} counts upwards, and may be data or the columns' names; say if there is a header")]
     MaybeHeader { line: u64 },
     #[error("several columns are called `{name}`; rename all but one")]
     SameName { name: String },

@@ -46,6 +46,8 @@ impl Format {
             [0x1f, 0x8b, ..] => Ok(Self::Gzip),
             [0, 0, code, ..] if idx::element_type(*code).is_some() => Ok(Self::Idx),
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Ok(Self::Text),
+            // Pixels may all happen to be letters.
+            [b'P', b'5' | b'6', b'\n', b'#' | b'1'..=b'9', ..] => Ok(Self::Image),
             _ if is_image(start) && !is_text => Ok(Self::Image),
             _ => match LOOKALIKES.iter().find(|(magic, ..)| start.starts_with(magic)) {
                 Some(&(_, found, cure)) => Err(FileProblem::Lookalike { found, cure }),

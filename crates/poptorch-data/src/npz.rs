@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use poptorch_tensor::Tensor;
+use poptorch_tensor::{DType, Tensor, TensorType};
 use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
@@ -96,11 +96,23 @@ pub(crate) fn read(source: &Source, mut memory: usize) -> Result<Vec<(String, Ro
                 read_entry(&mut entry, size, (source, place), memory)
             }
         };
-        let rows = rows.map_err(|problem| problem.in_array(&name))?;
+        let rows = match rows {
+            Err(FileProblem::UnsupportedElements { found, cure }) => {
+                unusable(source.clone(), name.clone(), found, cure)
+            }
+            rows => rows.map_err(|problem| problem.in_array(&name))?,
+        };
         memory -= rows.in_memory().map_or(0, |tensor| tensor.bytes().len().min(memory));
         arrays.push((name, rows));
     }
     Ok(arrays)
+}
+
+/// Stands for an array of text or objects, which is no obstacle unless it is read.
+fn unusable(source: Source, name: String, found: &'static str, cure: &'static str) -> Rows {
+    Rows::streamed(TensorType::new(DType::U8, [1]), move |_| {
+        Err(source.blame(FileProblem::UnsupportedElements { found, cure }.in_array(&name)))
+    })
 }
 
 /// `place` is where in `source` the entry's `size` bytes are, unless they are compressed.

@@ -32,6 +32,8 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Result<Contents, DataError> {
 
 /// As [`read_tensors`], but an array of more than `memory` bytes is streamed: from its file, or if that is compressed
 /// or in Fortran order, from a copy in the folder for temporary files.
+///
+/// An array of text or objects in an npz file is an error only when any of it, or [none](Rows::select), is read.
 pub fn read_rows(path: impl AsRef<Path>, memory: usize) -> Result<Contents<Rows>, DataError> {
     let contents = Source::open(path.as_ref()).and_then(|(source, format)| arrays(source, format, memory));
     contents.map_err(|problem| DataError::reading(path.as_ref(), problem))

@@ -82,7 +82,7 @@ pub enum ModelProblem {
     WeightRange { name: String, dtype: DType },
     #[error(
         "its tensors are not the model's; give this model's own, and export it with `optimize=False` so that its \
-         weights keep their names, or ask for a partial load:{0}"
+         weights keep their names; if it rightly lacks some, ask for a partial load (--partial-weights):{0}"
     )]
     Mismatch(Box<poptorch_data::Mismatch>),
     #[error("the graph has no outputs; mark the tensors that the file is to give with `Builder::output`")]

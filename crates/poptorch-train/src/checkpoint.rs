@@ -2,15 +2,17 @@
 //!
 //! The first part of the file is a JSON [`Header`]. Each tensor that it lists is one more part.
 
-use std::fs;
-use std::io::{self, ErrorKind};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
 use poptorch_compiler::{Identity, RandomState, Weights};
-use poptorch_data::{Container, ContainerProblem, check_writable};
+use poptorch_data::{Container, ContainerProblem, check_writable, write_atomically};
 use poptorch_tensor::{DType, Shape, Tensor, TensorType};
 use serde::{Deserialize, Serialize};
 
+use crate::facts::{FIRST_WEIGHTS, hash_of};
 use crate::score::Mean;
 use crate::{Length, Step, TrainError, Trainer};
 
@@ -51,6 +53,9 @@ pub enum CheckpointProblem {
 struct Header {
     release: String,
     identity: Identity,
+    /// The hash of the weights that the run was given.
+    #[serde(default)]
+    first_weights: Option<String>,
     /// With the settings, this gives the position in the data and in the schedule.
     step: u64,
     loss: f64,
@@ -75,6 +80,8 @@ type Listed = (String, DType, Shape);
 
 impl Checkpoints {
     /// Replaces the file at `path` after each epoch, and when a run ends or is stopped.
+    ///
+    /// A checkpoint that is there and is not resumed is kept, with `.previous` added to its name.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), period: Some(Length::Epochs(1)), resumes: false }
     }
@@ -108,12 +115,22 @@ impl Checkpoints {
 impl Trainer {
     /// Finds out now if checkpoints cannot be saved, and resumes if that is asked for.
     pub(crate) fn open_checkpoints(&mut self) -> Result<(), TrainError> {
-        let Some(Checkpoints { path, resumes, .. }) = self.checkpoints.clone() else { return Ok(()) };
+        let Some(Checkpoints { path, resumes, period }) = self.checkpoints.clone() else { return Ok(()) };
         self.session.random_state()?;
         let refusal = |problem| TrainError::Checkpoint { path: path.clone(), problem: Box::new(problem) };
         let bytes = self.as_first_rank(|| {
             check_writable(&path)?;
-            if resumes { read(&path).map_err(refusal) } else { Ok(None) }
+            if resumes {
+                return read(&path).map_err(refusal);
+            }
+            if is_occupied(&path)? && period.is_some() {
+                tracing::warn!(
+                    "this run starts afresh; the checkpoint in `{}` will be kept as `{}`",
+                    path.display(),
+                    previous(&path).display()
+                );
+            }
+            Ok(None)
         })?;
         bytes.map_or(Ok(()), |bytes| self.restore(bytes).map_err(refusal))
     }
@@ -139,6 +156,7 @@ impl Trainer {
         let header = Header {
             release: RELEASE.into(),
             identity: self.identity.clone(),
+            first_weights: Some(self.first_weights.clone()),
             step: step.number,
             loss: step.loss,
             learning_rate: step.learning_rate,
@@ -149,6 +167,11 @@ impl Trainer {
         };
         let header = serde_json::to_vec(&header).expect("it has no map, and nothing that can fail to serialise");
         let tensors = weights.iter().chain(state.iter()).map(|(_, value)| value.bytes());
+        let is_first = !self.has_saved.swap(true, Relaxed) && self.resumed.is_none();
+        if is_first && is_occupied(path)? {
+            let mut old = File::open(path).map_err(|error| occupied(path, error))?;
+            write_atomically(previous(path), |file| io::copy(&mut old, file).map(drop))?;
+        }
         Ok(FORMAT.write(path, &[&header[..]].into_iter().chain(tensors).collect::<Vec<_>>())?)
     }
 
@@ -191,6 +214,12 @@ impl Trainer {
         };
         let state = take(header.optimizer_state, self.session.optimizer_state().map_err(damaged)?.len())?;
         let weights = take(header.weights, self.session.weights().len())?;
+        // A run may have saved its result over its model.
+        let is_other = |saved: &String| *saved != self.first_weights && hash_of(&weights) != self.first_weights;
+        if let Some(saved) = header.first_weights.filter(|saved| header.release == RELEASE && is_other(saved)) {
+            let (what, found) = (FIRST_WEIGHTS.into(), self.first_weights.clone());
+            return Err(CheckpointProblem::Mismatch { what, saved, found });
+        }
         let [seed, drawn] = header.random_state;
         self.session.set_weights(&weights).map_err(damaged)?;
         self.session.set_optimizer_state(&state).map_err(damaged)?;
@@ -210,6 +239,30 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>, CheckpointProblem> {
         Ok(found) if !found.is_file() => Err(CheckpointProblem::Foreign),
         _ => fs::read(path).map(Some).map_err(CheckpointProblem::Io),
     }
+}
+
+/// Whether a checkpoint is at `path` already. Any other file there is an error, as it would be lost.
+fn is_occupied(path: &Path) -> Result<bool, TrainError> {
+    if !fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() > 0) {
+        return Ok(false);
+    }
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(8).read_to_end(&mut start));
+    read.map_err(|error| occupied(path, error))?;
+    match FORMAT.split(&start) {
+        Err(ContainerProblem::Foreign) => Err(occupied(path, "it is not a checkpoint")),
+        _ => Ok(true),
+    }
+}
+
+fn occupied(path: &Path, reason: impl ToString) -> TrainError {
+    TrainError::Occupied { path: path.into(), reason: reason.to_string() }
+}
+
+fn previous(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(".previous");
+    name.into()
 }
 
 fn damaged(detail: impl ToString) -> CheckpointProblem {

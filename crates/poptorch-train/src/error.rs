@@ -59,6 +59,8 @@ pub enum TrainError {
     Compiler(Box<poptorch_compiler::Error>),
     #[error(transparent)]
     Graph(#[from] GraphError),
+    #[error("a checkpoint cannot replace `{}` ({reason}); move that file, or choose another name", path.display())]
+    Occupied { path: PathBuf, reason: String },
     #[error(transparent)]
     Data(Box<DataError>),
     #[error(transparent)]

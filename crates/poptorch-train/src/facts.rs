@@ -1,12 +1,18 @@
 //! What must be the same on all ranks, and in a run and its checkpoint.
 
-use poptorch_compiler::Identity;
+use poptorch_compiler::{Identity, Weights};
 
 use crate::{RowOrder, TrainError, Trainer};
 
 /// The facts that only say how the replicas are spread over processes.
 const SPREAD: [&str; 3] =
     ["option `replication_factor`", "option `enableReplicatedGraphs`", "option `num_distributed_processes`"];
+
+pub(crate) const FIRST_WEIGHTS: &str = "the hash of the first weights";
+
+pub(crate) fn hash_of(weights: &Weights) -> String {
+    Identity::hash(weights.iter().map(|(_, value)| value.bytes()))
+}
 
 impl Trainer {
     /// Checks this rank against the others, before the first step. Returns what a checkpoint is tied to.
@@ -16,10 +22,10 @@ impl Trainer {
             return Ok(Identity::default());
         }
         let facts = self.facts()?;
+        self.first_weights = hash_of(&self.session.weights());
         if !is_alone {
-            let weights = Identity::hash(self.session.weights().iter().map(|(_, value)| value.bytes()));
             let checkpoints = self.checkpoints.as_ref().map_or("off".into(), |checkpoints| checkpoints.plan());
-            let more = [("checkpointing".into(), checkpoints), ("the hash of the first weights".into(), weights)];
+            let more = [("checkpointing".into(), checkpoints), (FIRST_WEIGHTS.into(), self.first_weights.clone())];
             self.session.join_ranks(facts.iter().cloned().chain(more))?;
         }
         let session = self.session.identity()?.into_iter().filter(|(name, _)| !SPREAD.contains(&name.as_str()));

@@ -1,4 +1,5 @@
 use std::ops::ControlFlow;
+use std::sync::atomic::AtomicBool;
 
 use poptorch_compiler::{Identity, Optimizer, RankError, Session};
 use poptorch_data::{Dataset, Order, load_ahead};
@@ -29,6 +30,9 @@ pub struct Trainer {
     pub(crate) checkpoints: Option<Checkpoints>,
     /// What its checkpoints are tied to.
     pub(crate) identity: Identity,
+    /// Their hash, if it has checkpoints or other ranks.
+    pub(crate) first_weights: String,
+    pub(crate) has_saved: AtomicBool,
     /// The last step of the checkpoint that it started from.
     pub(crate) resumed: Option<Step>,
     /// The last step, and the loss of its epoch so far.

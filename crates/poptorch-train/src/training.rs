@@ -196,6 +196,8 @@ impl Training {
             steps: 0,
             checkpoints: self.checkpoints,
             identity: Identity::default(),
+            first_weights: String::new(),
+            has_saved: false.into(),
             resumed: None,
             latest: None,
         };

@@ -98,6 +98,7 @@ pub(crate) fn advice(error: &anyhow::Error) -> &'static str {
             TableProblem::Cell { cure, .. } if cure.ends_with("column out") => {
                 " with --ignore-columns; if it holds the labels, --text-labels reads them as names"
             }
+            TableProblem::Cell { cure, .. } if cure.ends_with("as names") => " with --text-labels",
             _ => "",
         },
         _ => "",

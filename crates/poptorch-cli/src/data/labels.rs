@@ -5,9 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use poptorch_data::{DataFile, Labels, TableHints};
 
-use super::{Array, File, Kind, keys, listed, tables};
+use super::matching::file_and_key;
+use super::{Array, File, Kind, images, keys, listed, tables};
 use crate::args::{TrainingArgs, wrong_call};
 use crate::report::harmless;
+
+const USUAL_NAMES: [&str; 2] = ["labels", "label"];
 
 /// The targets, and their classes' names if they were text. A model's `known` classes keep their numbers.
 ///
@@ -22,9 +25,10 @@ pub(super) fn find(
     let folder = files.iter().find(|file| matches!(file.contents, DataFile::Images(_))).filter(|_| are_needed);
     let (mut array, labels) = match (args.labels.as_deref(), folder) {
         (Some(source), _) => among(source, files, args)?.map_or_else(|| in_own_file(source, files, hints, args), Ok)?,
-        (None, Some(folder)) => whole(folder, args)?,
+        (None, Some(folder)) => whole(folder, args, None)?,
         (None, None) => return Ok(None),
     };
+    array.check_readable()?;
     if args.text_labels && array.kind == Kind::Array {
         return Err(wrong_call("--text-labels applies only to a table's column; leave it out"));
     }
@@ -73,28 +77,55 @@ fn in_own_file(source: &str, inputs: &[File], hints: &TableHints, args: &Trainin
     });
     let held = held.filter(|held| !held.is_empty()).collect::<Vec<_>>().join(" and ");
     ensure!(
-        Path::new(source).exists() || held.is_empty(),
+        file_and_key(Path::new(source)).0.exists() || held.is_empty(),
         "--labels `{source}` is neither a file nor an array or column of the input files, which hold {held}; \
          check the name"
     );
-    whole(&File::open(Path::new(source), hints)?, args)
+    let mut hints = hints.clone();
+    hints.names.extend(USUAL_NAMES.map(String::from));
+    let file = File::open(Path::new(source), &hints)?;
+    let folder = inputs.iter().find_map(|input| match &input.contents {
+        DataFile::Images(images) => Some(images.files()),
+        _ => None,
+    });
+    let join = match (&file.contents, folder) {
+        (DataFile::Table(table), Some(images)) => {
+            images::join(table, images).with_context(|| format!("in `{source}`"))?
+        }
+        _ => None,
+    };
+    let (mut array, mut labels) = whole(&file, args, join.as_ref().map(|join| join.column))?;
+    if let Some(join) = join {
+        let values = array.rows.select(&join.rows)?;
+        labels.iter_mut().for_each(|labels| labels.values = values.clone());
+        array.rows = values.into();
+    } else if let Some(images) = folder.filter(|images| images.len() > 1) {
+        let first: Vec<_> = images.iter().take(3).map(|path| path.display().to_string()).collect();
+        tracing::warn!(
+            "the labels go to the images in the order of their names, which begin {}; a table with a column of \
+             those names would be matched by them",
+            harmless(&listed(&first))
+        );
+    }
+    Ok((array, labels))
 }
 
-/// The labels of a file that holds nothing else.
-fn whole(file: &File, args: &TrainingArgs) -> Result<Found> {
+/// The labels of a file that holds nothing else, but perhaps a `key_column`.
+fn whole(file: &File, args: &TrainingArgs, key_column: Option<usize>) -> Result<Found> {
     match &file.contents {
         DataFile::Images(images) => {
             let labels = images.labels()?;
             Ok((file.array(labels.values.clone().into(), Kind::Images), Some(labels)))
         }
         DataFile::Table(table) => {
-            let named = table.find("labels")?.or(table.find("label")?);
-            let columns = named.map_or_else(|| table.data_columns(), |column| vec![column]);
+            let named = table.find(USUAL_NAMES[0])?.or(table.find(USUAL_NAMES[1])?);
+            let mut columns = named.map_or_else(|| table.data_columns(), |column| vec![column]);
+            columns.retain(|&column| Some(column) != key_column);
             let (rows, labels) = tables::labels(table, &columns, args.text_labels)?;
             Ok((file.array(rows, Kind::Table), labels))
         }
         _ => {
-            let (mut arrays, path) = (file.arrays(), file.path.display());
+            let (mut arrays, path) = (file.chosen_arrays(), file.path.display());
             let known = keys(&arrays);
             if arrays.len() > 1 {
                 arrays.retain(|array| array.key.as_deref() == Some("labels"));

@@ -14,11 +14,18 @@ pub(super) fn split<'a>(model: &'a [Input], flag: &'a str) -> Result<(Option<&'a
     let named = model.iter().find_map(|input| Some((input, flag.strip_prefix(&input.name)?.strip_prefix('=')?)));
     match (named, flag.split_once('=')) {
         (Some((input, path)), _) => Ok((Some(input), Path::new(path))),
-        (None, Some((name, path))) if !Path::new(flag).exists() && Path::new(path).exists() => {
+        (None, Some((name, path))) if !Path::new(flag).exists() && file_and_key(Path::new(path)).0.exists() => {
             Ok((Some(&model[position_of(model, name)?]), Path::new(path)))
         }
         _ => Ok((None, Path::new(flag))),
     }
+}
+
+/// Tells `FILE:NAME`, which is one of a file's arrays, from a file that has a colon in its name.
+pub(super) fn file_and_key(given: &Path) -> (&Path, Option<&str>) {
+    let parts = given.to_str().and_then(|text| text.rsplit_once(':'));
+    let parts = parts.filter(|(file, _)| !given.exists() && Path::new(file).is_file());
+    parts.map_or((given, None), |(file, key)| (Path::new(file), Some(key)))
 }
 
 /// Pairs a file's arrays with the inputs that it may feed: by name, or else if there is one of each.
@@ -32,7 +39,8 @@ pub(super) fn assign<'a>(inputs: &'a [Input], path: &Path, arrays: Vec<Array>) -
         [] => bail!("`{shown}` holds no arrays; save the data again"),
         _ if inputs.is_empty() => only(inputs, path).map(|_| Vec::new()),
         _ => bail!(
-            "`{shown}` holds {} but the model needs {names}; save the arrays under the inputs' names",
+            "`{shown}` holds {} but the model needs {names}; save the arrays under the inputs' names, or choose \
+             one with --input {shown}:NAME",
             keys(&arrays)
         ),
     }

@@ -11,13 +11,13 @@ mod tables;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use poptorch_data::{Contents, DataFile, Dataset, Rows, TableHints};
 use poptorch_ir::Input;
 use poptorch_tensor::{DType, Tensor};
 
 pub(crate) use self::args::{DataArgs, advice, first_given};
-use self::matching::{assign, is_for, only, split};
+use self::matching::{assign, file_and_key, is_for, only, split};
 pub(crate) use self::preprocessing::Preprocessing;
 use self::preprocessing::Recipe;
 use crate::args::{ModelArgs, TrainingArgs, wrong_call};
@@ -60,6 +60,8 @@ struct File {
     contents: DataFile,
     /// Those of a table that `--labels` has taken.
     label_columns: Vec<usize>,
+    /// The array that was asked for, as `FILE:NAME`.
+    chosen: Option<String>,
 }
 
 /// What a command wants of labels.
@@ -158,18 +160,17 @@ impl Given {
             _ => {
                 let pairs = assign(candidates, &file.path, self.usable_arrays(file, named.is_some(), model))?;
                 let feed = |(input, array): (&'a Input, Array)| {
-                    let recipe = recipe_of(input);
-                    let is_scaled_already = recipe.of_pixels && array.rows.dtype().is_float();
-                    (input, array, if is_scaled_already { recipe.unscaled() } else { recipe })
+                    let recipe = recipe_of(input).for_array(&array, args)?;
+                    Ok((input, array, recipe))
                 };
-                Ok(pairs.into_iter().map(feed).collect())
+                pairs.into_iter().map(feed).collect()
             }
         }
     }
 
     /// Those of `file`, but for the labels, and for what the model stores itself.
     fn usable_arrays(&self, file: &File, is_named: bool, model: &Model) -> Vec<Array> {
-        let mut arrays = file.arrays();
+        let mut arrays = file.chosen_arrays();
         let is_labels =
             |array: &Array| self.labels.as_ref().is_some_and(|it| it.path == file.path && it.key == array.key);
         // An autoencoder's labels are its input.
@@ -204,6 +205,7 @@ impl Given {
     }
 
     fn feed_by(&mut self, input: &Input, mut array: Array, mut recipe: Recipe) -> Result<()> {
+        array.check_readable()?;
         let is_pixels = array.is_pixels() && input.dtype.is_float();
         if is_pixels && !recipe.of_pixels && recipe.scaling().is_none() {
             tracing::warn!(
@@ -269,6 +271,19 @@ impl Array {
         format!("{key}`{}`", self.path.display())
     }
 
+    /// Fails if it holds what no tensor can, in which case its type says nothing.
+    fn check_readable(&self) -> Result<()> {
+        if self.rows.in_memory().is_none() {
+            self.rows.select(&[])?;
+        }
+        Ok(())
+    }
+
+    /// How a message about a row of it is to be understood.
+    pub(crate) fn counting(&self) -> &'static str {
+        if self.kind == Kind::Table { ", whose rows of data count from 0" } else { "" }
+    }
+
     fn is_pixels(&self) -> bool {
         self.rows.dtype() == DType::U8
     }
@@ -276,11 +291,26 @@ impl Array {
 
 impl File {
     fn open(path: &Path, hints: &TableHints) -> Result<Self> {
-        Ok(Self { path: path.into(), contents: DataFile::open(path, hints)?, label_columns: Vec::new() })
+        let (path, chosen) = file_and_key(path);
+        let (contents, chosen) = (DataFile::open(path, hints)?, chosen.map(String::from));
+        let file = Self { path: path.into(), contents, label_columns: Vec::new(), chosen };
+        if let Some(key) = file.chosen.as_ref().filter(|_| file.chosen_arrays().is_empty()) {
+            let held = Some(keys(&file.arrays())).filter(|held| !held.is_empty());
+            bail!(
+                "`{}` has no array `{key}`; {}",
+                path.display(),
+                held.map_or("give its name alone".into(), |held| format!("choose among {held}"))
+            );
+        }
+        Ok(file)
     }
 
     fn array(&self, rows: Rows, kind: Kind) -> Array {
         Array { rows, kind, path: self.path.clone(), key: None }
+    }
+
+    fn chosen_arrays(&self) -> Vec<Array> {
+        self.arrays().into_iter().filter(|array| self.chosen.is_none() || array.key == self.chosen).collect()
     }
 
     /// None, if it is a table or images.

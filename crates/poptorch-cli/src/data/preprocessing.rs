@@ -7,7 +7,9 @@ use poptorch_data::Scaling;
 use poptorch_onnx::OnnxModel;
 use serde::{Deserialize, Serialize};
 
+use super::Array;
 use super::args::DataArgs;
+use crate::report::harmless;
 
 const VERSION: u32 = 1;
 
@@ -32,7 +34,7 @@ pub(super) struct Recipe {
     /// An image's height and width.
     pub(super) size: Option<[usize; 2]>,
     pub(super) crop: Option<f64>,
-    /// Whether the data was bytes. An array of floats is then taken to be scaled already.
+    /// Whether the data was bytes.
     pub(super) of_pixels: bool,
     pub(super) divide_by: Option<f64>,
     pub(super) mean: Vec<f64>,
@@ -93,8 +95,24 @@ impl Recipe {
         Self { divide_by, mean: or(&args.mean, self.mean), std: or(&args.std, self.std), ..self }
     }
 
-    pub(super) fn unscaled(self) -> Self {
-        Self { divide_by: None, mean: Vec::new(), std: Vec::new(), ..self }
+    /// Floats for a model that was trained on bytes may have been scaled in any way, which only the user knows.
+    pub(super) fn for_array(self, array: &Array, args: &DataArgs) -> Result<Self> {
+        if !self.of_pixels || !array.rows.dtype().is_float() {
+            return Ok(self);
+        }
+        let (origin, divisor) = (harmless(&array.origin()), self.divide_by.unwrap_or(1.0));
+        ensure!(
+            args.scaling_flag().is_some() || (self.mean.is_empty() && self.std.is_empty()),
+            "{origin} holds floats, but the model was trained on bytes that were then normalised; add --raw if these \
+             are normalised already, --divide-by 1 if they are only divided, or else --divide-by {divisor}"
+        );
+        if args.divide_by.is_none() && divisor != 1.0 {
+            tracing::warn!(
+                "{origin} holds floats, which are taken to be divided already, as the model's bytes were in training; \
+                 if they are not, add --divide-by {divisor}"
+            );
+        }
+        Ok(Self { divide_by: None, ..self })
     }
 
     pub(super) fn scaling(&self) -> Option<Scaling> {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Error, Result, anyhow};
 use poptorch_compiler::{EngineError, Error as SessionError, Fault};
+use poptorch_data::DataError;
 use poptorch_report::{Curves, Page};
 use poptorch_train::{Event, Length, TrainError, Trainer};
 
@@ -67,8 +68,13 @@ pub(crate) fn train(args: &TrainArgs, format: Format, ranks: &Ranks) -> Result<R
     // A run that diverges has the curves that are most worth a look. A page that fails must not cost the weights.
     let drawn = html.map(|path| page(args, &trainer, &curves, last.as_ref().err()).save(path)).transpose();
     logged.with_context(unsaved)?;
-    let last =
-        last.map_err(|error| advise(error, &args.training)).with_context(unsaved)?.context("no step was taken")?;
+    let explain = |error| match error {
+        TrainError::Data(error) if taken > 0 && matches!(*error, DataError::Read { .. }) => {
+            anyhow!("{error}\n  as long as the data keeps its rows, {}", way_on(args))
+        }
+        error => advise(error, &args.training),
+    };
+    let last = last.map_err(explain).with_context(unsaved)?.context("no step was taken")?;
     if taken < steps {
         return Err(stop.error(format!("stopped after step {taken} of {steps}; {}", way_on(args))));
     }
@@ -178,7 +184,7 @@ pub(crate) fn blame(error: TrainError, given: &Given) -> Error {
             let classes = Some(&given.preprocessing.classes).filter(|_| given.has_text_labels);
             let classes =
                 classes.map_or_else(String::new, |it| format!(", whose {} classes are {}", it.len(), listed(it)));
-            Error::new(error).context(format!("in {}{classes}", labels.origin()))
+            Error::new(error).context(format!("in {}{}{classes}", labels.origin(), labels.counting()))
         }
         (error, _) => error.into(),
     }

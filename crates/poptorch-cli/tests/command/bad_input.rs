@@ -20,7 +20,6 @@ fn folder() -> Folder {
     folder.save("wide.npy", &[4, 3], &X);
     folder.save("flat.npy", &[12], &X);
     folder.save("none.npy", &[0, 2], &[0.0_f32; 0]);
-    folder.save("bytes.npy", &[1, 2], &[0_u8, 255]);
     folder.save("huge.npy", &[2, 2], &[0.0_f64, 0.0, 0.0, 1e300]);
     folder.save("high.npy", &[6], &[0_u8, 1, 2, 0, 3, 1]);
     folder.save("few.npy", &[5], &[0_i64; 5]);
@@ -54,7 +53,6 @@ fn bad_files_exit_with_1() {
             (RUN, "--input wide.npy", &["`wide.npy` is f32[4,3]", "`x` takes f32[batch,2]", "reshape"]),
             (RUN, "--input flat.npy", &["`flat.npy` is f32[12]", "reshape"]),
             (TRAIN, "--input none.npy --labels y.npy", &["`none.npy`", "holds no data"]),
-            (RUN, "--input bytes.npy", &["`bytes.npy` is u8[1,2]", "astype(\"float32\")"]),
             (RUN, "--input huge.npy", &["`huge.npy`", "row 1 holds 1e300"]),
             (RUN, "--input x.npy --shape x=6,3", &["--shape", "f32[batch,2]"]),
             ("run two_heads.onnx", "--input data.npz --output old.npz", &["--input side=FILE"]),

@@ -1,5 +1,6 @@
 //! From an image file to the pixels that a model takes.
 
+use std::io::{self, Read};
 use std::num::NonZeroU16;
 
 use image::imageops::{self, FilterType};
@@ -61,6 +62,9 @@ impl Framing {
     /// Fills `room`, which has one row's bytes.
     pub(super) fn decode(&self, source: &Source, room: &mut [u8]) -> Result<(), FileProblem> {
         let (decoder, orientation) = open(source)?;
+        if is_cut_jpeg(source.reader()).map_err(FileProblem::decoding)? {
+            return Err(FileProblem::Image { detail: "it is cut short".into() });
+        }
         let mut image = DynamicImage::from_decoder(decoder).map_err(problem)?;
         image.apply_orientation(orientation);
         let image = self.resized(image.into_rgb8())?;
@@ -107,6 +111,22 @@ fn open(source: &Source) -> Result<(impl ImageDecoder, Orientation), FileProblem
     check_size(width, height)?;
     let orientation = decoder.orientation().map_err(problem)?;
     Ok((decoder, orientation))
+}
+
+/// Whether it is a JPEG that lacks its end marker. The decoder would make up the missing pixels.
+fn is_cut_jpeg(mut reader: impl Read) -> io::Result<bool> {
+    let mut bytes = Vec::new();
+    (&mut reader).take(2).read_to_end(&mut bytes)?;
+    if bytes != [0xff, 0xd8] {
+        return Ok(false);
+    }
+    reader.read_to_end(&mut bytes)?;
+    // A thumbnail in front of the pixels has an end marker of its own.
+    let mut rest = &bytes[2..];
+    while let [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] = *rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    Ok(!rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9]))
 }
 
 fn check_size(width: u32, height: u32) -> Result<(), FileProblem> {

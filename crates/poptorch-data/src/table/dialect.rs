@@ -1,6 +1,6 @@
 //! Working out from a table's first rows how it was written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
 use super::number::{Decimal, is_missing, is_number};
@@ -41,11 +41,13 @@ struct Sample {
 
 impl Dialect {
     pub(super) fn of(source: &Source, hints: &TableHints) -> Result<Self, FileProblem> {
-        let sample = Sample::best(source)?;
-        let header = sample.header(hints)?;
+        let sample = Sample::best(source, hints)?;
+        let short = sample.short_header().filter(|_| hints.header != Some(Header::Absent) && sample.delimiter == b' ');
+        let header = short.map_or_else(|| sample.header(hints), |row| Ok(Some(row)))?;
         let is_title = |row: &&Row| sample.is_title(row) || row.is_remark();
         let last_skipped = header.or_else(|| sample.rows.iter().take_while(is_title).last()).map_or(0, |row| row.line);
         let mut names = header.map_or_else(Vec::new, |row| row.names().map(String::from).collect());
+        names.splice(..0, short.map(|_| String::new()));
         names.resize(
             sample.width.max(names.iter().rposition(|name| !name.is_empty()).map_or(0, |at| at + 1)),
             String::new(),
@@ -98,7 +100,7 @@ impl Row {
 
 impl Sample {
     /// Under the delimiter that makes the largest share of the cells numbers.
-    fn best(source: &Source) -> Result<Self, FileProblem> {
+    fn best(source: &Source, hints: &TableHints) -> Result<Self, FileProblem> {
         let (mut best, mut failure) = (None::<(f64, Self)>, None);
         for delimiter in DELIMITERS.into_iter().chain([NO_DELIMITER]) {
             let sample = match Self::read(records::text(source), delimiter) {
@@ -114,6 +116,7 @@ impl Sample {
             let is_candidate = match delimiter {
                 // Text has spaces too.
                 b' ' => sample.width > 1 && share > 0.5 && best.is_none(),
+                b',' if hints.decimal == Some(Decimal::Comma) && sample.may_be_one_column() => false,
                 NO_DELIMITER => best.is_none() && failure.is_none(),
                 _ => sample.width > 1,
             };
@@ -139,6 +142,20 @@ impl Sample {
 
     fn whole_rows(&self) -> impl DoubleEndedIterator<Item = &Row> {
         self.rows.iter().filter(|row| row.cells.len() == self.width)
+    }
+
+    /// Whether each row that commas cut in two is also one number with a decimal comma.
+    fn may_be_one_column(&self) -> bool {
+        let mut cut = self.rows.iter().filter(|row| row.cells.len() > 1);
+        cut.all(|row| Decimal::Comma.read(&row.cells.join(",")).is_some())
+    }
+
+    /// The header of R's `write.table`, which has no cell above the rows' numbers.
+    fn short_header(&self) -> Option<&Row> {
+        let (first, rest) = self.rows.split_first()?;
+        let is_numbered = rest.len() > 1 && (1..).zip(rest).all(|(number, row)| row.cell(0) == number.to_string());
+        let is_text = !first.cells.iter().any(|cell| is_number(cell)) && !first.is_remark();
+        (is_numbered && is_text && first.cells.len() > 1 && first.cells.len() + 1 == self.width).then_some(first)
     }
 
     /// Text that fills few cells. A row of data with cells missing has a number.
@@ -168,10 +185,18 @@ impl Sample {
             return Ok(Some(row));
         }
         let Some(first) = wide.find(|row| is_full(row)) else { return Ok(None) };
+        let named = hints.names.iter().filter(|&name| first.cells.contains(name)).collect::<BTreeSet<_>>().len();
+        // A title that fills the width is set off by an empty line.
+        let is_set_off = |row: &&Row| !is_data(row) && self.rows.iter().all(|other| other.line + 1 != row.line);
+        if let Some(row) =
+            wide.find(|row| is_full(row) && is_set_off(row) && !row.cells.iter().any(|it| is_missing(it)))
+        {
+            return Ok(Some(row));
+        }
         let recurs = |at: usize| self.rows.iter().filter(|row| row.cell(at) == first.cell(at)).count() > 1;
         let is_stray = |at: usize| !first.cell(at).is_empty() && !recurs(at);
         let is_header = match self.counted_columns(first) {
-            _ if hints.header == Some(Header::Present) => true,
+            _ if hints.header == Some(Header::Present) || named >= (self.width - 1).max(2) => true,
             // pandas names columns 0, 1, 2 and so on, unless it is told their names.
             Some(columns)
                 if first.cell(0).is_empty() || columns.clone().all(|at| count(at, has_mark) == later.len()) =>
@@ -181,10 +206,33 @@ impl Sample {
             Some(columns) if columns.len() > 2 || (columns.len() == 2 && (columns.end..self.width).any(is_stray)) => {
                 return Err(TableProblem::MaybeHeader { line: first.line }.into());
             }
+            _ if self.may_name_by_numbers(first, &numeric) => {
+                return Err(TableProblem::MaybeHeader { line: first.line }.into());
+            }
             _ if numeric.is_empty() => self.rows.len() > 1 && !(0..self.width).any(recurs),
             _ => !is_data(first) && !numeric.iter().all(|&at| is_missing(first.cell(at))),
         };
         Ok(is_header.then_some(first))
+    }
+
+    /// Whether `first` looks like years or wavelengths: its numbers rise by even steps, as no other row's do, or they
+    /// rise beside text that is none of its column's classes.
+    fn may_name_by_numbers(&self, first: &Row, numeric: &[usize]) -> bool {
+        let steps = |row: &Row| -> Option<Vec<f64>> {
+            let values = numeric.iter().map(|&at| Some(Decimal::Point.read(row.cell(at))?.to_f64()));
+            let values = values.collect::<Option<Vec<_>>>()?;
+            let steps: Vec<_> = values.windows(2).map(|pair| pair[1] - pair[0]).collect();
+            (!steps.is_empty() && steps.iter().all(|&step| step > 0.0)).then_some(steps)
+        };
+        let is_even = |row: &Row| steps(row).is_some_and(|it| it.len() > 2 && it.iter().all(|&step| step == it[0]));
+        let others = || self.whole_rows().filter(|row| row.line > first.line);
+        let is_no_class = |at: usize| {
+            let classes: BTreeSet<_> = others().map(|row| row.cell(at)).collect();
+            !classes.contains(first.cell(at)) && 3 * classes.len() <= others().count()
+        };
+        let has_stray_text = || (0..self.width).any(|at| !numeric.contains(&at) && is_no_class(at));
+        others().next().is_some()
+            && ((is_even(first) && !others().any(is_even)) || (steps(first).is_some() && has_stray_text()))
     }
 
     /// The columns, past an empty first one, in which `row` counts from 0 until it has no more numbers.

@@ -107,6 +107,14 @@ impl Table {
         };
         self.for_each_row(count).map_err(|problem| self.source.blame(problem))?;
         if balance <= 0 {
+            let check = |record: &Record| match record.cells[column] {
+                "NA" | "N/A" | "n/a" | "nan" | "null" | "NULL" | "?" => {
+                    let cure = "give the row one, remove the row, or take all labels as names";
+                    Err(self.bad_cell(record, column, "stands for a missing label", cure))
+                }
+                _ => Ok(()),
+            };
+            self.for_each_row(check).map_err(|problem| self.source.blame(problem))?;
             return self.classes(column);
         }
         let numbers = self.numbers(&[column], if has_fractions { DType::F64 } else { DType::I64 })?;

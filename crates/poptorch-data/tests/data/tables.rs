@@ -50,6 +50,8 @@ fn each_way_to_save_a_table_gives_the_same_values() {
         format!("# {clean}"),
         format!("Animals\n\n{clean}"),
         format!("Animals\n{ROWS}"),
+        format!("Animals, weighed, by me\n\n{clean}"),
+        "\"a\" \"b\" \"label\"\n\"1\" 1.5 -2 \"cat\"\n\"2\" 0.25 1200 \"dog\"\n\"3\" 3 0.5 \"cat\"\n".into(),
         format!("Animals, 2024\nweighed by me,,\n,,\n{clean}"),
         format!("Report;;\n\n{}", clean.replace(',', ";").replace('.', ",")),
         clean.replace('\n', "\n\n,,\n"),
@@ -91,9 +93,12 @@ fn what_is_wrong_or_in_doubt_is_named_with_its_row_and_column() {
         (b"a;b;y\n1,234;2;0\n3;4;1\n", "`1,234` may be a fraction"),
         (b"a;b;y\n1,5;2.345;0\n3;4;1\n", "`2.345` may be a fraction"),
         (b"a;b;y\n1,5;2.5;0\n3;4;1\n", "`2.5` has another decimal mark"),
-        (b"0,1,2\n5,3,1\n4,4,0\n", "row 1 counts 0, 1, 2"),
-        (b"0,1,kind\n5,3,u\n4,4,v\n", "row 1 counts 0, 1, 2"),
+        (b"0,1,2\n5,3,1\n4,4,0\n", "row 1 counts upwards"),
+        (b"0,1,kind\n5,3,u\n4,4,v\n", "row 1 counts upwards"),
         (b"a,b,y\n1,2,u\n3,4,\"v", "row 3 opens a quote"),
+        (b"400,410,kind\n5,3,u\n4,4,u\n2,1,u\n", "row 1 counts upwards"),
+        (b"2001,2002,2003,2004\n5,3,1,0\n4,4,0,1\n", "row 1 counts upwards"),
+        (b"a,b,y\n1,2,u\n3,4,NA\n5,6,v\n", "row 3, column 3 (`y`): `NA` stands for a missing label"),
         (b"\n\n", "no table with a row of data"),
     ] {
         let message = read(text, &TableHints::default()).unwrap_err().to_string();
