@@ -157,6 +157,13 @@ def model_of(nodes, shape=(2,), initializers=()):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
 
 
+def parsed(inputs, node, outputs="y"):
+    constants = "int64[1] many = {134217728}, int64[2] both = {0, 134217728}, float[1,1,1] w = {1}, "
+    constants += "float[1,1,1,1] k = {1}"
+    text = f'<ir_version: 11, opset_import: ["": 23]> g ({inputs}) => (y) <{constants}> {{ {outputs} = {node} }}'
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
 def field(tag, contents):
     length, rest = bytearray(), len(contents)
     while rest >= 0x80:
@@ -187,15 +194,27 @@ PAST_THE_LIMITS = {
         ),
         "memory",
     ),
+    "a mask": (lambda: parsed("float[1,1,1073741824,1] x", "Attention <is_causal = 1> (x, k, k)"), "limit is"),
+    "a resize": (lambda: parsed("float[2] x", 'Resize <mode = "linear"> (x, "", "", many)'), "a table of shape"),
+    "padding": (lambda: parsed("float[2] x", 'Pad <mode = "edge"> (x, both)'), "a table of shape"),
+    "indices": (lambda: parsed("float[1,1,1073741824] x", "MaxPool <kernel_shape = [2]> (x)", "z, y"), "a table of"),
+    "time steps": (lambda: parsed("float[1073741824,1,1] x", "RNN <hidden_size = 1> (x, w, w)"), "time steps"),
+    "parts": (lambda: parsed("float[1073741824] x", "SplitToSequence(x)  y = SequenceLength(s)", "s"), "parts"),
     "nodes": (lambda: model_of(RELU) + field(7, field(1, b"") * 1_000_000), "over 1000000 nodes"),
     "structure": (lambda: model_of(RELU) + field(7, field(1, field(5, b"") * 30_000_000)), "bytes of structure"),
     "nesting": (lambda: model_of(RELU) + nested(2000), "levels of nested messages"),
 }
 
 
+def test_a_batch_of_a_billion_rows_is_refused(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(parsed("float[1073741824] x", "Mul(x, w)"))
+    status, messages = damaged_files.run("profile model.onnx --optimizer sgd", tmp_path)
+    assert status == 1 and "1073741824 rows" in messages, messages
+
+
 @pytest.mark.parametrize("case", PAST_THE_LIMITS)
 def test_a_model_past_a_limit_is_refused(tmp_path, case):
     make, expected = PAST_THE_LIMITS[case]
     (tmp_path / "model.onnx").write_bytes(make())
-    status, messages = damaged_files.run("bench model.onnx", tmp_path)
+    status, messages = damaged_files.run(f"{'bench' if 'memory' in expected else 'profile'} model.onnx", tmp_path)
     assert status == 1 and expected in messages, messages

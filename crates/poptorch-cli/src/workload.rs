@@ -17,6 +17,8 @@ use crate::train::feed_labels;
 
 /// Enough given labels to tell which loss suits them.
 const SAMPLE_ROWS: usize = 64;
+/// Each row has a number, which may take more memory than its data.
+const MOST_BATCH_ROWS: usize = 1 << 24;
 
 /// A model, the data that was given for it, and the session's options.
 pub(crate) struct Workload {
@@ -144,6 +146,10 @@ impl Workload {
         let share = given_rows.map(|rows| (rows / micro_batches).max(1));
         let batch_size = model.batch_size().or(share).unwrap_or(Training::DEFAULT_BATCH_SIZE);
         let step_rows = batch_size.saturating_mul(micro_batches);
+        ensure!(
+            batch_size <= MOST_BATCH_ROWS,
+            "a batch has {batch_size} rows, and the limit is {MOST_BATCH_ROWS}; check the first axis of the model's inputs"
+        );
         let (available, rows) = match amount {
             Amount::Sample => (given_rows.unwrap_or(1), given_rows.map_or(1, |rows| rows.min(SAMPLE_ROWS))),
             Amount::Steps(steps) => {

@@ -6,6 +6,7 @@
 use poptorch_tensor::{DType, Tensor};
 
 use crate::calls::control::Looping;
+use crate::limits::MOST_UNROLLED;
 use crate::{Builder, Composer, Graph, GraphError, Input, NodeKind, TensorId};
 
 /// A loop of up to this many trips is unrolled, so that work can be fused and folded across them.
@@ -13,9 +14,6 @@ const SHORT: u64 = 32;
 
 /// A limit from here on stands for none.
 const UNLIMITED: u64 = i32::MAX as u64;
-
-/// Unrolling takes memory for each trip, and the loop may never end.
-const MOST_UNROLLED: u64 = 100_000;
 
 /// A loop that must outlast [`MOST_UNROLLED`] gets this many trips for its shapes to settle, so that it can be rolled.
 const SETTLED: u64 = 1 << 10;

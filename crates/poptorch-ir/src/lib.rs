@@ -33,6 +33,7 @@ mod graph;
 mod inline;
 mod json;
 mod layers;
+mod limits;
 mod multi_conv;
 mod narrow;
 mod node;

@@ -53,7 +53,7 @@ fn bad_files_exit_with_1() {
             (RUN, "--input wide.npy", &["`wide.npy` is f32[4,3]", "`x` takes f32[batch,2]", "reshape"]),
             (RUN, "--input flat.npy", &["`flat.npy` is f32[12]", "reshape"]),
             (TRAIN, "--input none.npy --labels y.npy", &["`none.npy`", "holds no data"]),
-            (RUN, "--input huge.npy", &["`huge.npy`", "row 1 holds 1e300"]),
+            (RUN, "--input huge.npy", &["row 1 of `huge.npy` holds 1e300"]),
             (RUN, "--input x.npy --shape x=6,3", &["--shape", "f32[batch,2]"]),
             ("run two_heads.onnx", "--input data.npz --output old.npz", &["--input side=FILE"]),
             ("run centred.onnx", "--input x.npy --output old.npz", &["exactly 4 rows", "open batch dimension"]),

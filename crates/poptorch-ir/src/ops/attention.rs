@@ -183,6 +183,7 @@ fn causal_mask(g: &mut Composer, scores: TensorId, offset: i64) -> Built {
     let [.., queries, keys] = g.dims(scores)[..] else {
         return Err(g.refuse("causal scores must have 2 axes or more"));
     };
+    g.check_table(&[queries.max(keys)])?;
     let last_seen: Vec<_> = (0..queries as i64).map(|query| query.saturating_add(offset)).collect();
     let last_seen = g.constant(Tensor::new([queries, 1], &last_seen)?);
     let positions = g.constant(Tensor::new([keys], &(0..keys as i64).collect::<Vec<_>>())?);

@@ -180,6 +180,7 @@ impl Scan {
         let [rows @ (1..), longest, ..] = dims[..] else {
             return Err(g.refuse(format!("a scanned input needs rows and a sequence axis, but has shape {dims}")));
         };
+        g.check_unrolled(rows, "rows")?;
         let lengths =
             lengths.map_or_else(|| Ok(vec![longest as i64; rows]), |x| g.known_ints("sequence lengths", x))?;
         let has_rows = operands[..given].iter().all(|&x| g.dims(x).first() == Some(&rows));

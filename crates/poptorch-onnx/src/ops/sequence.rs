@@ -109,6 +109,7 @@ fn split(n: &mut Node) -> Outputs {
         let mut sizes = given.map_or_else(|| Ok(vec![1]), |given| g.known_ints("sizes", given))?;
         if let ([size @ (1..)], true) = (&sizes[..], given.is_none_or(|given| g.dims(given).rank() == 0)) {
             let starts = (0..length).step_by(usize::try_from(*size).unwrap_or(usize::MAX));
+            g.check_unrolled((length as usize).div_ceil(*size as usize), "parts")?;
             sizes = starts.map(|start| (length - start).min(*size)).collect();
         }
         if sizes.iter().any(|size| !(0..=length).contains(size)) || sizes.iter().sum::<i64>() != length {

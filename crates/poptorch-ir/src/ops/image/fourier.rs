@@ -65,6 +65,8 @@ impl Composite for Dft {
             [length] if (1..=TABLE_LIMIT as i64).contains(&length) => length as usize,
             ref other => return Err(g.refuse(format!("the length is {other:?}; give one from 1 to {TABLE_LIMIT}"))),
         };
+        // The longest of its tables has two parts for each point of a convolution, which is up to four times as long.
+        g.check_table(&[length, 8])?;
         let (read, bins, sign) = match self.transform {
             Fourier::Forward => (length, length, -1.0),
             Fourier::ForwardOneSided => (length, length / 2 + 1, -1.0),

@@ -54,6 +54,7 @@ impl Composite for PadWith {
                 Border::Reflect => kept - 1 - (at.rem_euclid((2 * kept - 2).max(1)) - (kept - 1)).abs(),
                 Border::Wrap => at.rem_euclid(kept),
             };
+            g.check_table(&[(before.max(0) + kept + after.max(0)) as usize])?;
             let picks: Vec<_> = (-before.max(0)..kept + after.max(0)).map(|at| source(at) - before.min(0)).collect();
             let picks = positions(g, &[picks.len()], &picks)?;
             x = g.gather(x, picks, axis as i64)?;

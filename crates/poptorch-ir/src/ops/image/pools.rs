@@ -61,6 +61,7 @@ fn tapped(g: &mut Composer, windows: &[Window], input: &[usize], output: &[usize
     let (rank, mut parts) = (windows.len(), Vec::new());
     for (axis, window) in windows.iter().enumerate() {
         let (stride, mut offsets) = (input[axis + 1..].iter().product::<usize>() as i64, Vec::new());
+        g.check_table(&[output[axis], window.size])?;
         for at in 0..output[axis] {
             let all = (0..window.size).map(|tap| window.position(at, tap));
             let real = all.clone().filter(|position| (0..input[axis] as isize).contains(position));

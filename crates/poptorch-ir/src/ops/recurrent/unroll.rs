@@ -131,6 +131,8 @@ impl Sequence<'_> {
     /// The outputs of one direction, which is an axis of size 1 in each.
     fn run(&self, g: &mut Composer, direction: usize, activations: &[Activation]) -> Composed {
         let Self { layer, steps, batch, size, .. } = *self;
+        g.check_unrolled(steps, "time steps")?;
+        g.check_table(&[batch])?;
         let (step, shares) = self.prepare(g, direction, activations)?;
         let mut inputs = Vec::with_capacity(steps);
         cut(g, shares, steps, &mut inputs)?;

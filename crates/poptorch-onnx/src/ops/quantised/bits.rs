@@ -96,6 +96,7 @@ pub(super) fn unpack(n: &mut Node) -> Outputs {
 
 /// Reads each row as a stream of numbers of `from` bits, the lowest first, and cuts it into `count` of `to` bits.
 fn regroup(g: &mut Composer, rows: TensorId, from: usize, to: usize, count: usize) -> Built {
+    g.check_table(&[count])?;
     let spanned = (0..count.min(from)).map(|at| (at * to % from + to).div_ceil(from)).max().unwrap_or(1);
     let rows = padded(g, rows, 1, count.saturating_sub(1) * to / from + spanned)?;
     let mut joined = g.number(0.0, rows);

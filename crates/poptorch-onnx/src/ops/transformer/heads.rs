@@ -91,6 +91,7 @@ pub(super) fn after(g: &mut Composer, past: Option<TensorId>, new: TensorId) -> 
 
 /// The numbers from 0 up, in the shape `dims`.
 pub(super) fn positions(g: &mut Composer, dims: &[usize]) -> Built {
+    g.check_table(dims)?;
     let values: Vec<_> = (0..dims.iter().product::<usize>() as i64).collect();
     Ok(g.constant(Tensor::new(dims, &values)?))
 }

@@ -117,6 +117,7 @@ impl Linear {
 
         let wide = g.widened(initial).and_then(|state| g.cast_like(state, query))?;
         let (mut state, mut results, mut states) = (g.unsqueeze(wide, [2, 3])?, Vec::new(), Vec::new());
+        g.check_unrolled(length.div_ceil(layout.size), "chunks")?;
         for at in 0..length.div_ceil(layout.size) {
             results.push(chunks.step(g, at, &mut state)?);
             states.push(state);
@@ -272,6 +273,7 @@ fn only(g: &mut Composer, x: TensorId, keep: impl Fn(usize, usize) -> bool) -> B
 }
 
 fn table(g: &mut Composer, size: usize, holds: impl Fn(usize, usize) -> bool) -> Built {
+    g.check_table(&[size, size])?;
     let values: Vec<_> = (0..size * size).map(|at| u8::from(holds(at / size, at % size))).collect();
     let values = g.constant(Tensor::new([size, size], &values)?);
     g.cast(values, DType::Bool)

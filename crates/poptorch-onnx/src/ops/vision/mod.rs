@@ -95,9 +95,8 @@ fn axes_or_all(g: &Composer, x: TensorId, axes: Option<&[i64]>) -> Result<Vec<us
 
 /// A constant whose elements, in order, are `value` of 0, 1, 2…
 fn table(g: &mut Composer, dtype: DType, dims: &[usize], value: impl Fn(usize) -> f64) -> Built {
-    let count = dims.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)).filter(|&count| count <= LIMIT);
-    let count = count.ok_or_else(|| g.refuse(format!("it needs a table of shape {dims:?}; use smaller sizes")))?;
-    let values = (0..count).map(|at| Scalar::Float(value(at)));
+    g.check_table(dims)?;
+    let values = (0..dims.iter().product()).map(|at| Scalar::Float(value(at)));
     Ok(g.constant(Tensor::from_scalars(TensorType::new(dtype, dims), values)?))
 }
 

@@ -113,6 +113,7 @@ pub(super) fn mel_weight_matrix(n: &mut Node) -> Outputs {
         };
         // The specification's points stop one step short of the upper edge.
         let hertz = |point: usize| 700.0 * (low + (high - low) * point as f64 / (bands + 2) as f64).exp_m1();
+        g.check_table(&[bands])?;
         let points: Vec<_> = (0..bands + 2).map(|point| (hertz(point) * bins_per_hertz).floor()).collect();
         let weight = |at: usize| {
             let (bin, [left, peak, right]) = ((at / bands) as f64, [0, 1, 2].map(|point| points[at % bands + point]));

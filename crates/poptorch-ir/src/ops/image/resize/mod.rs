@@ -147,7 +147,9 @@ impl Resize {
                 return Err(g.refuse(format!("the bounds {bounds:?} must be finite")));
             }
             if to != from || (to > 0 && (scale != 1.0 || bounds != (0.0, 1.0))) {
-                lines.push(Line { axis, from, to, scale, bounds });
+                let line = Line { axis, from, to, scale, bounds };
+                g.check_table(&[to, if to > 0 { line.tap_count(self) } else { 0 }])?;
+                lines.push(line);
             }
         }
         // An inner axis is gathered in short runs, so its turn comes when the tensor is smallest.

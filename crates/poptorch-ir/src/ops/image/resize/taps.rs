@@ -45,10 +45,22 @@ impl Line {
         (0..self.to).map(|at| (0.0..=self.last()).contains(&self.source(alignment, at, single))).collect()
     }
 
-    pub(super) fn taps(&self, resize: &Resize) -> Taps {
+    /// How much the kernel is stretched, as its inverse, and how far it then reaches.
+    fn reach(&self, resize: &Resize) -> (f64, f64) {
         let squeeze = if resize.antialias { self.scale.min(1.0) } else { 1.0 };
-        let radius = if resize.interpolation == Interpolation::Linear { 1.0 } else { 2.0 } / squeeze;
-        let count = (2.0 * radius).ceil() as usize;
+        (squeeze, if resize.interpolation == Interpolation::Linear { 1.0 } else { 2.0 } / squeeze)
+    }
+
+    /// The old elements that make a new one.
+    pub(super) fn tap_count(&self, resize: &Resize) -> usize {
+        match resize.interpolation {
+            Interpolation::Nearest(_) => 1,
+            _ => (2.0 * self.reach(resize).1).ceil() as usize,
+        }
+    }
+
+    pub(super) fn taps(&self, resize: &Resize) -> Taps {
+        let ((squeeze, radius), count) = (self.reach(resize), self.tap_count(resize));
         let mut taps = Taps { positions: vec![0; count * self.to], weights: vec![0.0; count * self.to] };
         for at in 0..self.to {
             let source = self.source(&resize.alignment, at, identity);
