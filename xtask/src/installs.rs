@@ -16,7 +16,7 @@ import sys, poptorch, torch
 assert poptorch.__file__.startswith(sys.argv[1]), poptorch.__file__
 class Model(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x).square().mean()
+        return torch.nn.functional.mse_loss(super().forward(x), x[:, :2])
 model, x = Model(4, 2), torch.randn(8, 4)
 torch.testing.assert_close(torch.compile(model, backend='poptorch')(x), model(x))
 trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
