@@ -37,8 +37,12 @@ pub(crate) fn fuzz(workspace: &Workspace, python: &Path, args: &[OsString]) -> R
 pub(crate) fn valgrind(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     ensure!(probe(Command::new("valgrind").arg("--version")).is_some(), "valgrind is not installed; install it");
     // Workers spin, which starves the others unless valgrind has threads take turns.
-    let runner = "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=99 --fair-sched=yes'";
+    let flags = "'--quiet', '--error-exitcode=99', '--fair-sched=yes'";
+    let suppressions = format!("--suppressions={}", workspace.root().join("xtask/valgrind.supp").display());
+    let runner = format!("target.'cfg(all())'.runner = ['valgrind', {flags}, {suppressions:?}]");
     let mut test = workspace.cargo("test");
     test.args("--package poptorch-kernels --package poptorch-engine --lib --tests --no-fail-fast".split(' '));
-    step("valgrind", || run(test.args(["--config", runner]).args(args)))
+    // Valgrind's processor cannot flush subnormals.
+    test.args(["--config", &runner, "--", "--skip", "subnormals_are_zero"]);
+    step("valgrind", || run(test.args(args)))
 }

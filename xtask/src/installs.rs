@@ -35,8 +35,9 @@ struct Installs<'a> {
 pub(crate) fn check(workspace: &Workspace, python: &Path, is_optimised: bool) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let installs = Installs { workspace, python, folder: folder.path().into(), is_optimised };
-    let url = format!("file://{}", workspace.root().display());
-    run(installs.command("git").args(["clone", "--quiet", &url, "clone"]))?;
+    run(installs.command("git").args(["clone", "--quiet"]).arg(workspace.root()).arg("clone"))?;
+    // Cargo would take what it built from the same URL before for this commit's.
+    let url = format!("file://{}", folder.path().join("clone").display());
     step("cargo install --git", || installs.install_command("from-git", &["--git", &url, "poptorch-cli"]))?;
     step("cargo package", || installs.install_crates())?;
     step("the wheel", || installs.install_wheel())?;

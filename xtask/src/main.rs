@@ -33,7 +33,7 @@ Usage: cargo xtask COMMAND
   torch-ops [PATTERN]    Build poptorch and run the samples in PyTorch's op_db, or those of the ops that match
   damage [COUNT]         Build poptorch and give it damaged files, by default 10,000
   fuzz [SECONDS] [NAME]  Fuzz each parser, or those that are named, with cargo-fuzz
-  valgrind [ARGS]        Run the tests of the kernels and the engine under valgrind
+  valgrind [FILTER]      Run the tests of the kernels and the engine under valgrind
   installs [--quick]     Install the last commit in each way that users do, and use it; --quick does not optimise
   python SCRIPT [ARGS]   Build poptorch for release and run a script, with the command's path in POPTORCH_BIN
   bench [ARGS]           Time poptorch against its peers, and rewrite docs/performance.md; see `bench --help`
