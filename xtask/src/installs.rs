@@ -36,7 +36,6 @@ pub(crate) fn check(workspace: &Workspace, python: &Path, is_optimised: bool) ->
     let folder = tempfile::tempdir()?;
     let installs = Installs { workspace, python, folder: folder.path().into(), is_optimised };
     run(installs.command("git").args(["clone", "--quiet"]).arg(workspace.root()).arg("clone"))?;
-    // Cargo would take what it built from the same URL before for this commit's.
     let url = format!("file://{}", folder.path().join("clone").display());
     step("cargo install --git", || installs.install_command("from-git", &["--git", &url, "poptorch-cli"]))?;
     step("cargo package", || installs.install_crates())?;
@@ -93,9 +92,10 @@ impl Installs<'_> {
         run(self.command(self.python).args(["-c", PYTHON_JOB]).arg(&site).env("PYTHONPATH", &site))
     }
 
-    /// The builds share one, so that other people's crates are compiled once.
+    /// The builds share one, so that other people's crates are compiled once. It is not kept, as `cargo install --git`
+    /// would take an earlier commit's crates for this one's.
     fn target(&self) -> PathBuf {
-        self.workspace.target().join("installs")
+        self.folder.join("target")
     }
 
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
