@@ -208,8 +208,8 @@ PAST_THE_LIMITS = {
 
 def test_a_batch_of_a_billion_rows_is_refused(tmp_path):
     (tmp_path / "model.onnx").write_bytes(parsed("float[1073741824] x", "Mul(x, w)"))
-    status, messages = damaged_files.run("profile model.onnx --optimizer sgd", tmp_path)
-    assert status == 1 and "1073741824 rows" in messages, messages
+    status, messages = damaged_files.run("bench model.onnx --optimizer sgd", tmp_path)
+    assert status == 1 and "rows of data, and the limit" in messages, messages
 
 
 @pytest.mark.parametrize("case", PAST_THE_LIMITS)

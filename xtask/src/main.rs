@@ -87,12 +87,11 @@ fn ci(workspace: &Workspace) -> Result<()> {
     // A missing Python is better found now than after the Rust checks.
     venv::SystemPython::find()?;
     let (rust, python) = thread::scope(|scope| {
-        // Installing mostly waits for downloads.
-        let python = scope.spawn(|| Python::set_up(workspace));
+        // Installing mostly waits for downloads, and mypy has one thread.
+        let python = scope.spawn(|| Python::set_up(workspace).and_then(|python| python.lint().map(|()| python)));
         let rust = workspace.lint().and_then(|()| workspace.test(&[]));
         (rust, python.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
     });
     let python = rust.and(python)?;
-    python.lint()?;
     python.test(&["--numprocesses=2".into(), "--dist=loadfile".into()])
 }

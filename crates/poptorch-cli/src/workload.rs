@@ -18,7 +18,7 @@ use crate::train::feed_labels;
 /// Enough given labels to tell which loss suits them.
 const SAMPLE_ROWS: usize = 64;
 /// Each row has a number, which may take more memory than its data.
-const MOST_BATCH_ROWS: usize = 1 << 24;
+const MOST_ROWS: usize = 1 << 26;
 
 /// A model, the data that was given for it, and the session's options.
 pub(crate) struct Workload {
@@ -146,10 +146,6 @@ impl Workload {
         let share = given_rows.map(|rows| (rows / micro_batches).max(1));
         let batch_size = model.batch_size().or(share).unwrap_or(Training::DEFAULT_BATCH_SIZE);
         let step_rows = batch_size.saturating_mul(micro_batches);
-        ensure!(
-            batch_size <= MOST_BATCH_ROWS,
-            "a batch has {batch_size} rows, and the limit is {MOST_BATCH_ROWS}; check the first axis of the model's inputs"
-        );
         let (available, rows) = match amount {
             Amount::Sample => (given_rows.unwrap_or(1), given_rows.map_or(1, |rows| rows.min(SAMPLE_ROWS))),
             Amount::Steps(steps) => {
@@ -159,6 +155,7 @@ impl Workload {
             }
         };
 
+        check_count(rows)?;
         let (mut maker, mut inputs) = (Maker::new(seed), Vec::new());
         for input in &model.inputs {
             let tensor = match given.get(&input.name) {
@@ -239,7 +236,13 @@ fn ensure_rows(given: &Given, rows: usize, batch_size: usize) -> Result<()> {
     Ok(())
 }
 
+fn check_count(rows: usize) -> Result<()> {
+    ensure!(rows <= MOST_ROWS, "it needs {rows} rows of data, and the limit is {MOST_ROWS}; use a smaller batch");
+    Ok(())
+}
+
 fn first_rows(array: &Rows, rows: usize) -> Result<Tensor> {
+    check_count(rows)?;
     Ok(array.select(&(0..rows).collect::<Vec<_>>())?)
 }
 
