@@ -167,7 +167,6 @@ def test_an_image_folder_trains_with_torchvisions_classes(tmp_path, poptorch, ph
     np.save(tmp_path / "ready.npy", mirror([1, 4, 4], "photos", "--mean", 0.5))
     np.save(tmp_path / "classes.npy", photos.targets)
     assert train("--input", "ready.npy", "--labels", "classes.npy") == train("--input", "photos", "--mean", 0.5)
-    # An array of floats is not scaled a second time.
     scores = mirror(None, "ready.npy", "--raw", model="out.onnx")
     report = json.loads(poptorch("run", "out.onnx", "--input", "photos", "--output", "out.csv", "--json").stdout)
     assert report["classes"] == photos.classes == ["10", "9", "Zebra"]

@@ -26,12 +26,13 @@ impl Stop {
     /// `rank` is this process's, if it is one of several.
     pub(crate) fn listen(rank: Option<usize>) -> Result<Self> {
         let stop = Self { signal: Arc::default(), is_training: Arc::default() };
-        for signal in heeded() {
+        let signals = heeded();
+        for &signal in &signals {
             signal_hook::flag::register_usize(signal, Arc::clone(&stop.signal), signal as usize)
                 .context("cannot listen for signals")?;
         }
         #[cfg(unix)]
-        watch(rank, Arc::clone(&stop.is_training)).context("cannot listen for signals")?;
+        watch(&signals, rank, Arc::clone(&stop.is_training)).context("cannot listen for signals")?;
         Ok(stop)
     }
 
@@ -66,16 +67,16 @@ impl fmt::Display for Stopped {
 impl std::error::Error for Stopped {}
 
 /// A hang-up counts only where it is known not to be ignored, as it is under `nohup`.
-fn heeded() -> impl Iterator<Item = i32> {
+fn heeded() -> Vec<i32> {
     const SIGHUP: i32 = 1;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    [SIGINT, SIGTERM].into_iter().chain(ignored.filter(|mask| mask & 1 << (SIGHUP - 1) == 0).map(|_| SIGHUP))
+    [SIGINT, SIGTERM].into_iter().chain(ignored.filter(|mask| mask & 1 << (SIGHUP - 1) == 0).map(|_| SIGHUP)).collect()
 }
 
 /// Ends the process where waiting for the step would not do.
 #[cfg(unix)]
-fn watch(rank: Option<usize>, is_training: Arc<AtomicBool>) -> std::io::Result<()> {
+fn watch(signals: &[i32], rank: Option<usize>, is_training: Arc<AtomicBool>) -> std::io::Result<()> {
     use std::io::{self, Write};
     use std::time::{Duration, Instant};
     use std::{process, thread};
@@ -85,7 +86,7 @@ fn watch(rank: Option<usize>, is_training: Arc<AtomicBool>) -> std::io::Result<(
     /// When a rank dies, the launcher's signal finds the others waiting for it inside MPI.
     const PATIENCE: Duration = Duration::from_secs(60);
 
-    let mut signals = signal_hook::iterator::Signals::new(heeded())?;
+    let mut signals = signal_hook::iterator::Signals::new(signals)?;
     let listen = move || {
         let mut first = None;
         for signal in signals.forever() {

@@ -51,7 +51,7 @@ pub(crate) struct Task {
     /// The inputs that the results depend on. Their types decide which program runs.
     pub(crate) inputs: Vec<Input>,
     /// The names of the model's other inputs, which may be given but are not looked at.
-    pub(crate) spare_inputs: Vec<String>,
+    spare_inputs: Vec<String>,
     /// In the model's order.
     pub(crate) outputs: Vec<(String, Source)>,
     /// With its seed.

@@ -30,7 +30,7 @@ pub struct Trainer {
     pub(crate) checkpoints: Option<Checkpoints>,
     /// What its checkpoints are tied to.
     pub(crate) identity: Identity,
-    /// Their hash, if it has checkpoints or other ranks.
+    /// The hash of the weights that it was given, if it has checkpoints or other ranks.
     pub(crate) first_weights: String,
     pub(crate) has_saved: AtomicBool,
     /// The last step of the checkpoint that it started from.

@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use poptorch_data::{DataFile, Labels, TableHints};
 
+use super::join::join;
 use super::matching::file_and_key;
-use super::{Array, File, Kind, images, keys, listed, tables};
+use super::{Array, File, Kind, keys, listed, tables};
 use crate::args::{TrainingArgs, wrong_call};
 use crate::report::harmless;
 
@@ -89,9 +90,7 @@ fn in_own_file(source: &str, inputs: &[File], hints: &TableHints, args: &Trainin
         _ => None,
     });
     let join = match (&file.contents, folder) {
-        (DataFile::Table(table), Some(images)) => {
-            images::join(table, images).with_context(|| format!("in `{source}`"))?
-        }
+        (DataFile::Table(table), Some(images)) => join(table, images).with_context(|| format!("in `{source}`"))?,
         _ => None,
     };
     let (mut array, mut labels) = whole(&file, args, join.as_ref().map(|join| join.column))?;

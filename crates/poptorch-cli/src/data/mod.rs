@@ -3,6 +3,7 @@
 mod args;
 mod conform;
 mod images;
+mod join;
 mod labels;
 mod matching;
 pub(crate) mod predictions;

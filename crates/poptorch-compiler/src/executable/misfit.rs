@@ -8,8 +8,7 @@ use crate::{Graph, TensorType};
 /// The first way in which `graphs` are no step of `task` on inputs of `types`.
 pub(super) fn misfit(task: &Task, types: &[TensorType], graphs: &StepGraphs) -> Option<String> {
     let own = &graphs.micro_batch;
-    let is_given =
-        |name: &str| task.inputs.iter().map(|input| &input.name).chain(&task.spare_inputs).any(|it| it == name);
+    let is_given = |name: &str| task.check_input_names([name].into_iter()).is_ok();
     let is_returned = |name: &str| own.outputs().any(|(known, _)| known == name);
     let is_kept = |state: &State| match state.role {
         Role::Random => state.name == RANDOM_STATE,

@@ -92,7 +92,7 @@ impl Table {
 
     /// The targets in `column`: numbers if most cells are, as `i64` if all are written so, and otherwise classes.
     pub fn labels(&self, column: usize) -> Result<Labels, DataError> {
-        let (mut balance, mut has_fractions) = (0_i64, false);
+        let (mut balance, mut has_fractions, mut first_gap) = (0_i64, false, None);
         let count = |record: &Record| {
             let cell = record.cells[column];
             balance += if is_missing(cell) {
@@ -103,19 +103,15 @@ impl Table {
                 -1
             };
             has_fractions |= matches!(Decimal::Point.read(cell), None | Some(Scalar::Float(_))) || cell.contains(',');
+            if first_gap.is_none() && matches!(cell, "NA" | "N/A" | "n/a" | "nan" | "null" | "NULL" | "?") {
+                let cure = "give the row one, remove the row, or take all labels as names";
+                first_gap = Some(self.bad_cell(record, column, "stands for a missing label", cure));
+            }
             Ok(())
         };
         self.for_each_row(count).map_err(|problem| self.source.blame(problem))?;
         if balance <= 0 {
-            let check = |record: &Record| match record.cells[column] {
-                "NA" | "N/A" | "n/a" | "nan" | "null" | "NULL" | "?" => {
-                    let cure = "give the row one, remove the row, or take all labels as names";
-                    Err(self.bad_cell(record, column, "stands for a missing label", cure))
-                }
-                _ => Ok(()),
-            };
-            self.for_each_row(check).map_err(|problem| self.source.blame(problem))?;
-            return self.classes(column);
+            return first_gap.map_or_else(|| self.classes(column), |gap| Err(self.source.blame(gap)));
         }
         let numbers = self.numbers(&[column], if has_fractions { DType::F64 } else { DType::I64 })?;
         Ok(Labels { values: numbers.reshape_rows(&[])?.read()?, classes: None })

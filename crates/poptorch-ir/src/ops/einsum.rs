@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use poptorch_tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use crate::compose::{Composed, Composer, Composite};
@@ -84,8 +83,7 @@ impl Composite for Einsum {
             if g.dtype(input) != dtype {
                 return Err(g.refuse("its operands must have one element type; cast them"));
             }
-            let is_narrow = dtype.is_half();
-            let input = if is_narrow { g.cast(input, DType::F32)? } else { input };
+            let input = g.widened(input)?;
             factors.push(sizes.admit(g, term, input)?);
         }
         let output = labels(&equation.output, sizes.0.range(..0).count());

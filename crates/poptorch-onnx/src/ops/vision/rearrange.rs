@@ -64,7 +64,7 @@ pub(super) fn col_to_im(n: &mut Node) -> Outputs {
                 targets = g.add(rows, positions)?;
             }
         }
-        let wide = if g.dtype(x).is_float() { g.widened_float(x)? } else { x };
+        let wide = g.widened(x)?;
         let (targets, dtype) = (g.reshaped(targets, &[taps * windows])?, g.dtype(wide));
         let (values, zeros) =
             (g.reshaped(wide, &[batch, padded[1], taps * windows])?, g.zeros(dtype, &signed(&padded)[..])?);
